@@ -1,0 +1,94 @@
+"""What every data source returns: a training split, a test split and their description."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+VOID = 255
+"""The dense label of a pixel that belongs to no class."""
+
+
+@dataclass(frozen=True)
+class Augment:
+    """Shift by up to `shift` pixels each way, mirroring at the border, and flip half the images."""
+
+    shift: int = 0
+    flip: bool = False
+
+
+class Split(Dataset[tuple[Tensor, Tensor]], ABC):
+    """A `Dataset` of (fp32 image in [0, 1] as [C, H, W], int64 label as [] or [H, W])."""
+
+    shape: tuple[int, int, int]
+    """(C, H, W) of every image."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, index: int) -> tuple[Tensor, Tensor]:
+        """One example as stored: a uint8 image, and an int64 class or a uint8 mask."""
+
+    @abstractmethod
+    def subset(self, indices: Tensor) -> "Split":
+        """The examples at `indices`, in that order."""
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        image, label = self.read(index)
+        return image / 255, label.long()
+
+
+class TensorSplit(Split):
+    """A split in memory: uint8 `images` [N, C, H, W]; int64 `labels` [N] or uint8 [N, H, W]."""
+
+    def __init__(self, images: Tensor, labels: Tensor) -> None:
+        if images.dtype != torch.uint8 or images.ndim != 4:
+            raise ValueError(
+                f"images must be uint8 [N, C, H, W], not {images.dtype} {list(images.shape)}"
+            )
+        count, channels, height, width = images.shape
+        if labels.shape not in ((count,), (count, height, width)):
+            raise ValueError(
+                f"labels of shape {list(labels.shape)} do not fit images of {list(images.shape)}"
+            )
+        self.images = images
+        self.labels = labels
+        self.shape = (channels, height, width)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def read(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.images[index], self.labels[index]
+
+    def subset(self, indices: Tensor) -> "TensorSplit":
+        return TensorSplit(self.images[indices], self.labels[indices])
+
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        """The whole split as (fp32 images in [0, 1], int64 labels)."""
+        return self.images / 255, self.labels.long()
+
+
+@dataclass(frozen=True)
+class Splits:
+    """A data set. Labels index `class_names`; `train` and `test` share no example."""
+
+    name: str
+    train: Split
+    test: Split
+    class_names: tuple[str, ...]
+    dense: bool = False
+    augment: Augment = Augment()
+    void: int = VOID
+
+    @property
+    def classes(self) -> int:
+        return len(self.class_names)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """(C, H, W) of every image."""
+        return self.train.shape
