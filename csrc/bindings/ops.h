@@ -1,0 +1,73 @@
+// From each schema to a checked plan. Device::run(plan, tensor) runs it where the tensor is.
+#pragma once
+
+#include "bindings/tensor.h"
+#include "core/cross_entropy.h"
+#include "core/heap.h"
+
+namespace sat::bindings {
+
+template <class Device>
+struct Ops {
+  static void heap_sum_out(Tensor out, Tensor grad, int64_t sharedness, bool skip_nonfinite) {
+    Device::run(plan_heap_sum(output("out", out), input("grad", grad), sharedness, skip_nonfinite),
+                out);
+  }
+
+  static void heap_apply_out(Tensor out, Tensor x, Tensor delta, int64_t sharedness,
+                             MaybeTensor low_tensor, double low, MaybeTensor high_tensor,
+                             double high) {
+    Device::run(
+        plan_heap_apply(output("out", out), input("x", x), input("delta", delta), sharedness,
+                        input("bounds[0]", low_tensor, low), input("bounds[1]", high_tensor, high)),
+        out);
+  }
+
+  static void sign_step_(Tensor delta, Tensor grad, MaybeTensor step_size_tensor, double step_size,
+                         MaybeTensor eps_tensor, double eps) {
+    Device::run(plan_sign_step(output("delta", delta), input("grad", grad),
+                               input("step_size", step_size_tensor, step_size),
+                               input("eps", eps_tensor, eps)),
+                delta);
+  }
+
+  static void linf_clip_(Tensor delta, MaybeTensor eps_tensor, double eps) {
+    Device::run(plan_linf_clip(output("delta", delta), input("eps", eps_tensor, eps)), delta);
+  }
+
+  static void heap_step_(Tensor delta, Tensor x_adv, Tensor x, Tensor grad, int64_t sharedness,
+                         MaybeTensor step_size_tensor, double step_size, MaybeTensor eps_tensor,
+                         double eps, MaybeTensor low_tensor, double low, MaybeTensor high_tensor,
+                         double high) {
+    Device::run(plan_heap_step(output("delta", delta), output("x_adv", x_adv), input("x", x),
+                               input("grad", grad), sharedness,
+                               input("step_size", step_size_tensor, step_size),
+                               input("eps", eps_tensor, eps), input("bounds[0]", low_tensor, low),
+                               input("bounds[1]", high_tensor, high)),
+                delta);
+  }
+
+  static void capped_cross_entropy_out(Tensor loss, MaybeTensor grad, MaybeTensor upstream,
+                                       Tensor logits, Tensor target, MaybeTensor weight,
+                                       MaybeTensor cap_tensor, double cap, int64_t ignore_index,
+                                       double label_smoothing) {
+    Device::run(
+        plan_cross_entropy(output("the loss", loss), grad ? output("grad", *grad) : View{"grad"},
+                           input("logits", logits), input("target", target),
+                           input("cap", cap_tensor, cap), input("weight", weight, 1),
+                           input("upstream", upstream, 1), ignore_index, label_smoothing),
+        loss);
+  }
+
+  template <class Library>
+  static void implement(Library& m) {
+    m.impl("heap_sum_out", TORCH_BOX(&heap_sum_out));
+    m.impl("heap_apply_out", TORCH_BOX(&heap_apply_out));
+    m.impl("sign_step_", TORCH_BOX(&sign_step_));
+    m.impl("linf_clip_", TORCH_BOX(&linf_clip_));
+    m.impl("heap_step_", TORCH_BOX(&heap_step_));
+    m.impl("capped_cross_entropy_out", TORCH_BOX(&capped_cross_entropy_out));
+  }
+};
+
+}  // namespace sat::bindings

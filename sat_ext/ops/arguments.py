@@ -1,0 +1,53 @@
+"""What the wrappers do to their arguments before and after a native call."""
+
+import torch
+from torch import Tensor
+
+Value = float | Tensor
+"""A number, a 0-d tensor, or a tensor of full rank that broadcasts."""
+
+Bounds = tuple[Value, Value]
+
+VOID_LABEL = 255
+
+
+def split(value: Value) -> tuple[Tensor | None, float]:
+    """A value as the pair of arguments that the schemas take."""
+    return (value, 0.0) if isinstance(value, Tensor) else (None, value)
+
+
+def join(tensor: Tensor | None, number: float) -> Value:
+    return number if tensor is None else tensor
+
+
+def wide_dtype(*tensors: Tensor) -> torch.dtype:
+    """The dtype in which arithmetic on these tensors is done."""
+    for tensor in tensors:
+        if tensor.dtype == torch.float64:
+            return torch.float64
+    return torch.float32
+
+
+def ignored_label(ignore_index: int | None, classes: int) -> int:
+    """By default the void label of masks, unless that is a class, as it is in ImageNet."""
+    if ignore_index is not None:
+        return ignore_index
+    return VOID_LABEL if classes <= VOID_LABEL else -100
+
+
+def require_constant(name: str, value: Value | None) -> None:
+    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires grad, but the op has no gradient for it: detach it")
+
+
+def require_untracked(name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires grad and is written in place: detach it, or use torch.no_grad()"
+        )
+
+
+def mark_written(*tensors: Tensor) -> None:
+    """Lets autograd notice that a saved tensor changed, which a native op does not tell it."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(tensors)

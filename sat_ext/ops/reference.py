@@ -1,0 +1,130 @@
+"""Each op in plain PyTorch, with the same signature. These do not check their arguments."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sat_ext.ops.arguments import Bounds, Value, ignored_label, wide_dtype
+
+
+def spread(value: Tensor, sharedness: int, rows: int) -> Tensor:
+    """[H, ...] -> [rows, ...]: for each image, the entry of its heap."""
+    return value[torch.arange(rows, device=value.device) // sharedness]
+
+
+def _like(value: Value, tensor: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(tensor.dtype)
+    return tensor.new_full((), value)
+
+
+def heap_sum(grad: Tensor, sharedness: int, *, skip_nonfinite: bool = False) -> Tensor:
+    grad = grad.to(wide_dtype(grad))
+    if skip_nonfinite:
+        grad = grad.nan_to_num(0.0, 0.0, 0.0)
+    if len(grad) == 0:
+        return grad.clone()
+    return torch.stack([heap.sum(0) for heap in grad.split(sharedness)])
+
+
+def shifted(
+    x: Tensor, delta: Tensor, sharedness: int, bounds: Bounds
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The images with their perturbations before clipping, and the two bounds for each."""
+    total = x.to(wide_dtype(x, delta)) + spread(delta, sharedness, len(x))
+    low, high = (
+        spread(bound, sharedness, len(x)) if bound.dim() and len(bound) > 1 else bound
+        for bound in (_like(bounds[0], total), _like(bounds[1], total))
+    )
+    return total, low, high
+
+
+def heap_apply(
+    x: Tensor,
+    delta: Tensor,
+    sharedness: int,
+    *,
+    bounds: Bounds = (0.0, 1.0),
+    out: Tensor | None = None,
+) -> Tensor:
+    if out is None:
+        return torch.clamp(*shifted(x, delta, sharedness, bounds)).to(x.dtype)
+    return out.copy_(heap_apply(x.to(wide_dtype(x, delta, out)), delta, sharedness, bounds=bounds))
+
+
+def linf_clip_(delta: Tensor, eps: Value) -> Tensor:
+    wide = delta.to(wide_dtype(delta))
+    return delta.copy_(wide.clamp(-_like(eps, wide), _like(eps, wide)))
+
+
+def sign_step_(delta: Tensor, grad: Tensor, step_size: Value, eps: Value) -> Tensor:
+    sign = grad.nan_to_num(0.0, 0.0, 0.0).sign().to(wide_dtype(delta, grad))
+    return delta.copy_(linf_clip_(delta + _like(step_size, sign) * sign, eps))
+
+
+def heap_step_(
+    delta: Tensor,
+    x_adv: Tensor,
+    x: Tensor,
+    grad: Tensor,
+    sharedness: int,
+    step_size: Value,
+    eps: Value,
+    *,
+    bounds: Bounds = (0.0, 1.0),
+) -> None:
+    wide = wide_dtype(delta, x_adv, x, grad)
+    sign_step_(delta, heap_sum(grad.to(wide), sharedness, skip_nonfinite=True), step_size, eps)
+    heap_apply(x.to(wide), delta, sharedness, bounds=bounds, out=x_adv)
+
+
+def capped_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    cap: Value | None = None,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    weight: Tensor | None = None,
+) -> Tensor:
+    logits, target = logits.to(wide_dtype(logits)), target.long()
+    weight = None if weight is None else weight.to(logits.dtype)
+    ignore = ignored_label(ignore_index, logits.shape[1])
+    loss = F.cross_entropy(
+        logits,
+        target,
+        weight,
+        ignore_index=ignore,
+        reduction="none",
+        label_smoothing=label_smoothing,
+    )
+    if cap is None:
+        return loss
+    plain = F.cross_entropy(logits.detach(), target, ignore_index=ignore, reduction="none")
+    cap = _like(cap, loss)
+    ceiling = cap if weight is None else cap * weight[target.where(target != ignore, 0)]
+    return torch.where(plain > cap, ceiling, loss)
+
+
+def capped_cross_entropy_with_grad(
+    logits: Tensor,
+    target: Tensor,
+    cap: Value | None = None,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    weight: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    def total(z: Tensor) -> tuple[Tensor, Tensor]:
+        loss = capped_cross_entropy(
+            z,
+            target,
+            cap,
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+            weight=weight,
+        )
+        return loss.sum(), loss
+
+    grad, loss = torch.func.grad(total, has_aux=True)(logits.detach())
+    return loss, grad
