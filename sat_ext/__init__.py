@@ -1,0 +1,36 @@
+"""Shared adversarial training and universal attacks, on native kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sat_ext import ops as ops
+    from sat_ext.attacks.heap import HeapAdversary as HeapAdversary
+    from sat_ext.attacks.perturbation import Perturbation as Perturbation
+    from sat_ext.attacks.universal import universal_attack as universal_attack
+    from sat_ext.evaluation.robustness import universal_robustness as universal_robustness
+    from sat_ext.evaluation.scores import evaluate as evaluate
+    from sat_ext.training.loss import SharedAdversarialLoss as SharedAdversarialLoss
+
+# Imported on first use, so that `sat-ext --help` does not wait for torch.
+_HOMES = {
+    "HeapAdversary": "attacks.heap",
+    "Perturbation": "attacks.perturbation",
+    "SharedAdversarialLoss": "training.loss",
+    "evaluate": "evaluation.scores",
+    "universal_attack": "attacks.universal",
+    "universal_robustness": "evaluation.robustness",
+}
+__all__ = ["ops", *_HOMES]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("sat_ext.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sat_ext' has no attribute {name!r}")
+    return getattr(import_module(f"sat_ext.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The heap adversary, universal attacks, and the perturbations that they find."""

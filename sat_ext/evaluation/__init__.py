@@ -1,0 +1,1 @@
+"""Scores, the robustness search and the analyses."""

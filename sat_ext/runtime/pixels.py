@@ -1,0 +1,137 @@
+"""The units of an image tensor: its pixel range, and how it was normalised."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from sat_ext import ops
+
+Statistic = float | Sequence[float] | Tensor | None
+Bounds = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class PixelSpace:
+    """Tensors hold `(pixel - mean) / std`, for pixels within `bounds`. Radii are in pixel units."""
+
+    bounds: Bounds = (0.0, 1.0)
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    @classmethod
+    def of(cls, bounds: Sequence[float], mean: Statistic, std: Statistic) -> "PixelSpace":
+        """The space that a caller's `bounds=`, `mean=` and `std=` describe."""
+        if len(bounds) != 2 or not -math.inf < bounds[0] < bounds[1] < math.inf:
+            raise ValueError(f"bounds must be finite (low, high) with low < high, not {bounds}")
+        means, stds = _floats(mean, 0.0), _floats(std, 1.0)
+        if not all(map(math.isfinite, means + stds)) or min(stds) <= 0:
+            raise ValueError(f"mean must be finite and std positive, not {means} and {stds}")
+        return cls((float(bounds[0]), float(bounds[1])), means, stds)
+
+    @property
+    def span(self) -> float:
+        return self.bounds[1] - self.bounds[0]
+
+    def levels(self, eps: float) -> float:
+        """A radius in grey levels, 255 to the whole range."""
+        return eps / self.span * 255
+
+    def check_radius(self, eps: float, name: str = "eps") -> None:
+        if not eps >= 0:
+            raise ValueError(f"{name} must be zero or positive, not {eps}")
+        if eps > self.span:
+            raise ValueError(
+                f"{name}={eps:g} is wider than the pixel range {self.bounds}: "
+                f"for grey levels write {eps:g}/255, or pass bounds=(0, 255) if the images are so"
+            )
+
+    def check_images(self, x: Tensor) -> None:
+        """Refuse images that are not in this space. On a GPU this waits for them."""
+        if not x.is_floating_point():
+            raise TypeError(f"images must be floating point, not {x.dtype}: divide by 255")
+        if x.ndim < 2:
+            raise ValueError(f"images must be a batch [N, C, ...], not {list(x.shape)}")
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if len(values) not in (1, x.shape[1]):
+                raise ValueError(
+                    f"{name} has {len(values)} values, but the images have {x.shape[1]} channel(s)"
+                )
+        if x.numel() == 0:
+            return
+        others = [0, *range(2, x.ndim)]
+        lows, highs = torch.stack([x.amin(others), x.amax(others)]).tolist()
+        # Resizing and normalising round a little, and more so in half precision.
+        slack = max(1e-5, 2 * torch.finfo(x.dtype).eps) * max(map(abs, self.bounds))
+        for channel, (low, high) in enumerate(zip(lows, highs, strict=True)):
+            mean, std = self.mean[channel % len(self.mean)], self.std[channel % len(self.std)]
+            low, high = low * std + mean, high * std + mean
+            if math.isnan(low):
+                raise ValueError("the images hold NaN")
+            if low < self.bounds[0] - slack or high > self.bounds[1] + slack:
+                raise ValueError(
+                    f"the images range over [{min(lows):.4g}, {max(highs):.4g}], so their pixels "
+                    f"leave bounds={self.bounds}: pass the mean= and std= that they were "
+                    "normalised with, or their bounds="
+                )
+
+    def to_tensor_units(self, change: Tensor) -> Tensor:
+        """A change of pixels, shaped like a batch, as a change of the tensor."""
+        return change if self.std == (1.0,) else change / _per_channel(self.std, change)
+
+    def to_pixel_units(self, change: Tensor) -> Tensor:
+        return change if self.std == (1.0,) else change * _per_channel(self.std, change)
+
+    def to_pixels(self, x: Tensor) -> Tensor:
+        return self.to_pixel_units(x) + _per_channel(self.mean, x)
+
+    def tensor_bounds(self, x: Tensor) -> tuple[float | Tensor, float | Tensor]:
+        """The least and the most that the elements of the batch `x` may be."""
+        channels = range(max(len(self.mean), len(self.std)))
+        low, high = (
+            tuple(
+                (bound - self.mean[c % len(self.mean)]) / self.std[c % len(self.std)]
+                for c in channels
+            )
+            for bound in self.bounds
+        )
+        return (low[0], high[0]) if len(low) == 1 else (_per_channel(low, x), _per_channel(high, x))
+
+    def perturb(self, x: Tensor, delta: Tensor, sharedness: int) -> Tensor:
+        """`clip(x + delta)` in `x`'s dtype, no further from `x` than `delta` (in tensor units)."""
+        bounds = self.tensor_bounds(x)
+        if x.dtype == delta.dtype or x.dtype == torch.float64:
+            return ops.heap_apply(x, delta.to(x.dtype), sharedness, bounds=bounds)
+        # Rounding to nearest could leave the ball by half a grey level, so round towards x.
+        wide = x.to(delta.dtype)
+        exact = ops.heap_apply(wide, delta, sharedness, bounds=bounds)
+        rounded = exact.to(x.dtype)
+        overshot = (rounded - wide).abs() > (exact - wide).abs()
+        return torch.where(overshot, torch.nextafter(rounded, x), rounded)
+
+
+def delta_dtype(x: Tensor) -> torch.dtype:
+    """Perturbations are at least fp32, whatever the images are."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _floats(values: Statistic, default: float) -> tuple[float, ...]:
+    if values is None:
+        return (default,)
+    return tuple(torch.as_tensor(values, dtype=torch.float64).flatten().tolist())
+
+
+def _per_channel(values: tuple[float, ...], like: Tensor) -> Tensor:
+    return _constant(values, like.ndim, delta_dtype(like), like.device)
+
+
+# Kept, because a copy from the host cannot be captured and a CUDA graph reads these by address.
+@cache
+def _constant(
+    values: tuple[float, ...], ndim: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device=device).view(1, -1, *[1] * (ndim - 2))

@@ -1,0 +1,42 @@
+"""Working on a batch that is spread over the processes of `torch.distributed`."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sat_ext import ops
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    if world_size() > 1:
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def from_first_rank(tensor: Tensor) -> Tensor:
+    if world_size() > 1:
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+        dist.broadcast(tensor, 0)
+    return tensor
+
+
+def own_rows(heaps: Tensor, parts: int, rows: int) -> Tensor:
+    """The heap of each of this rank's `rows`, where `parts` consecutive rows make one heap."""
+    first = rank() * rows
+    return heaps[torch.arange(first, first + rows, device=heaps.device) // parts]
+
+
+def sum_parts(rows: Tensor, parts: int) -> Tensor:
+    """Replace each row by the sum of its heap, whose other rows may be on other ranks."""
+    gathered = rows.new_empty((world_size() * len(rows), *rows.shape[1:]))
+    dist.all_gather(list(gathered.split(len(rows))), rows.contiguous())
+    return own_rows(ops.heap_sum(gathered, parts), parts, len(rows))

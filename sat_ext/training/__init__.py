@@ -1,0 +1,1 @@
+"""Defenses, the training loop and its checkpoints."""
