@@ -22,7 +22,9 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
-    if os.name == "posix":  # The rename is durable only once the folder is; Windows cannot open one.
+    if (
+        os.name == "posix"
+    ):  # The rename is durable only once the folder is; Windows cannot open one.
         _sync(path.parent, os.O_RDONLY)
 
 

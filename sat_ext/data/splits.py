@@ -18,6 +18,11 @@ class Augment:
     shift: int = 0
     flip: bool = False
 
+    @classmethod
+    def usual(cls, shape: tuple[int, int, int]) -> "Augment":
+        """Flips, and shifts of an eighth of the shorter side: 4 pixels on CIFAR-10."""
+        return cls(shift=min(shape[1:]) // 8, flip=True)
+
 
 class Split(Dataset[tuple[Tensor, Tensor]], ABC):
     """A `Dataset` of (fp32 image in [0, 1] as [C, H, W], int64 label as [] or [H, W])."""
@@ -35,6 +40,11 @@ class Split(Dataset[tuple[Tensor, Tensor]], ABC):
     @abstractmethod
     def subset(self, indices: Tensor) -> "Split":
         """The examples at `indices`, in that order."""
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the decoded images, and of their masks if they have any."""
+        return len(self) * sum(part.nbytes for part in self.read(0))
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image, label = self.read(index)
@@ -74,7 +84,11 @@ class TensorSplit(Split):
 
 @dataclass(frozen=True)
 class Splits:
-    """A data set. Labels index `class_names`; `train` and `test` share no example."""
+    """A data set. Labels index `class_names`; `train` and `test` share no image.
+
+    Where `labelled` is false every label is -1. `palette` has the data set's own colour for each
+    class, if it defines any.
+    """
 
     name: str
     train: Split
@@ -83,6 +97,8 @@ class Splits:
     dense: bool = False
     augment: Augment = Augment()
     void: int = VOID
+    labelled: bool = True
+    palette: tuple[tuple[int, int, int], ...] | None = None
 
     @property
     def classes(self) -> int:

@@ -1,0 +1,132 @@
+"""Weights on disk. Nothing in a file is ever run."""
+
+import json
+import os
+import pickle
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from sat_ext.files import atomic_path
+from sat_ext.models.model import Description
+
+FORMAT_VERSION = 1
+MODEL_FILE = "model.safetensors"
+
+State = dict[str, Tensor]
+
+_CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
+_WRAPPERS = ("module.", "model.")
+
+
+def save_model(folder: str | os.PathLike[str], model: nn.Module, description: Description) -> Path:
+    """Write `folder/model.safetensors` atomically, from a model as `load_model` returned it.
+
+    The model may since have been compiled or wrapped in DDP. The file has the network's own keys;
+    its normalisation goes into the description.
+    """
+    from safetensors.torch import save
+
+    state, statistics = split_normalization(model.state_dict())
+    if not statistics:
+        raise TypeError("save_model needs a Model: a network behind its Normalize")
+    # Copies, because safetensors takes neither channels-last nor tied tensors.
+    tensors = {
+        key: value.to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
+        for key, value in state.items()
+    }
+    described = replace(description, trained=True).to_json()
+    # One entry, because safetensors writes several in a random order.
+    metadata = {"sat_ext": json.dumps({"format_version": FORMAT_VERSION, "model": described})}
+    path = Path(folder) / MODEL_FILE
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(save(tensors, metadata))
+    return path
+
+
+def weights_file(path: str | os.PathLike[str]) -> Path:
+    """`path`, or the model file in it if it is a folder."""
+    path = Path(path).expanduser()
+    path = path / MODEL_FILE if path.is_dir() else path
+    if not path.is_file():
+        raise FileNotFoundError(f"{path}: no such file")
+    return path
+
+
+def read_description(path: Path) -> Description | None:
+    """The description that `save_model` left in a file; None for weights from elsewhere."""
+    from safetensors import SafetensorError, safe_open
+
+    if path.suffix != ".safetensors":
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        if "sat_ext" not in metadata:
+            return None
+        stored = json.loads(metadata["sat_ext"])
+        if stored["format_version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"it has format version {stored['format_version']}, "
+                f"and this sat_ext reads version {FORMAT_VERSION}"
+            )
+        return Description.from_json(stored["model"])
+    except (SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path}: not a readable model file: {error}") from error
+
+
+def read_state(path: Path) -> State:
+    """The state dict in a safetensors or `torch.save` file, out of its usual containers."""
+    try:
+        if path.suffix == ".safetensors":
+            from safetensors.torch import load_file
+
+            state = load_file(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            f"{path}: refused, since it is not plain tensors and loading it could run code; "
+            "save model.state_dict() instead"
+        ) from error
+    except Exception as error:  # A damaged file can raise nearly anything.
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise ValueError(f"{path}: not a readable checkpoint: {reason}") from error
+    while isinstance(state, Mapping):
+        inner = [state[key] for key in _CONTAINERS if isinstance(state.get(key), Mapping)]
+        if not inner:
+            break
+        state = inner[0]
+    if not isinstance(state, Mapping) or not all(isinstance(v, Tensor) for v in state.values()):
+        found = list(state)[:8] if isinstance(state, Mapping) else type(state).__name__
+        raise ValueError(f"{path}: found no state dict, only {found}")
+    if spoilt := [key for key, value in state.items() if value.isnan().any()]:
+        raise ValueError(f"{path}: {spoilt[0]} holds NaN")
+    return dict(state)
+
+
+def split_normalization(state: State) -> tuple[State, dict[str, tuple[float, ...]]]:
+    """A `Model`'s state as its network's, and its mean and std. Any other state is left whole."""
+    inner = unwrap(state, ("normalize.mean", "normalize.std"))
+    outside = {key for key in inner if not key.startswith("network.")}
+    if outside != {"normalize.mean", "normalize.std"}:
+        return state, {}
+    statistics = {k: tuple(inner.pop(f"normalize.{k}").flatten().tolist()) for k in ("mean", "std")}
+    return {key.removeprefix("network."): value for key, value in inner.items()}, statistics
+
+
+def unwrap(state: State, expected: Collection[str]) -> State:
+    """Drop what `torch.compile`, DDP and Lightning add to keys, until `expected` ones appear."""
+    state = {
+        ".".join(part for part in key.split(".") if part != "_orig_mod"): value
+        for key, value in state.items()
+    }
+    while state and state.keys().isdisjoint(expected):
+        prefix = next((p for p in _WRAPPERS if all(key.startswith(p) for key in state)), None)
+        if prefix is None:
+            break
+        state = {key.removeprefix(prefix): value for key, value in state.items()}
+    return state

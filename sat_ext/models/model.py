@@ -1,0 +1,66 @@
+"""A network behind its input normalisation, and the facts needed to rebuild and feed it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Description:
+    """What is known about a model. None stands for unknown, or for free to choose."""
+
+    spec: str
+    classes: int | None = None
+    class_names: tuple[str, ...] | None = None
+    channels: int | None = None
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    size: tuple[int, int] | None = None
+    """(height, width) of the images that it was trained on."""
+    trained: bool = False
+    """False if the network or its head is freshly initialised, so that scores mean nothing."""
+
+    @property
+    def labels(self) -> tuple[str, ...] | int | None:
+        """The `classes` argument of `load_data` that gives labels in this model's order."""
+        return self.class_names or self.classes
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Description":
+        tuples: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+        return cls(**tuples)
+
+
+class Normalize(nn.Module):
+    """`(x - mean) / std`, with one value for each channel or one for all."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(1, -1, 1, 1))
+        if not (self.mean.isfinite().all() and (self.std > 0).all()):
+            raise ValueError(f"mean must be finite and std positive, not {mean} and {std}")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+
+class Model(nn.Module):
+    """`network(normalize(x))`, for images in [0, 1]."""
+
+    def __init__(self, normalize: Normalize, network: nn.Module) -> None:
+        super().__init__()
+        self.normalize = normalize
+        self.network = network
+
+    def forward(self, x: Tensor) -> Any:
+        return self.network(self.normalize(x))
