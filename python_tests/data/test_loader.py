@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from sat_ext.data import Augment, Loader, Split, TensorSplit
 
 AUGMENT = Augment(shift=2, flip=True)
-DEVICES = ["cpu", *[pytest.param("cuda", marks=pytest.mark.cuda)] * torch.cuda.is_available()]
 
 
 def examples(count, *, dense=False, channels=3):
@@ -38,7 +37,6 @@ def assert_same(actual, expected):
     torch.testing.assert_close(list(actual), list(expected), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("channels", [1, 3])
 def test_an_epoch_has_each_example_once_less_a_ragged_end(device, channels):
     split = examples(22, channels=channels)
@@ -48,11 +46,10 @@ def test_an_epoch_has_each_example_once_less_a_ragged_end(device, channels):
     assert len(torch.cat([y for _, y in batches]).unique()) == 20
     for x, y in batches:
         assert x.is_contiguous(memory_format=torch.channels_last)
-        assert (x.device.type, y.device.type, y.dtype) == (device, device, torch.int64)
+        assert (x.device, y.device, y.dtype) == (device, device, torch.int64)
         torch.testing.assert_close(x.cpu(), split.images[y.cpu()] / 255)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("augment", [AUGMENT, Augment(shift=1), Augment(flip=True)])
 def test_augmentation_gives_every_mirrored_crop_and_nothing_else(device, augment):
     split, shift = examples(1), augment.shift
@@ -64,7 +61,6 @@ def test_augmentation_gives_every_mirrored_crop_and_nothing_else(device, augment
     assert torch.equal((x.cpu() * 255).round().unique(dim=0), torch.stack(crops).unique(dim=0))
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_masks_move_with_their_images(device):
     [(x, y)] = Loader(examples(16, dense=True), 16, augment=AUGMENT, device=device).epoch(0)
     assert torch.equal((x[:, 0] * 255).round().long(), y)
@@ -88,18 +84,19 @@ def test_batches_depend_on_seed_and_epoch_alone():
 @pytest.mark.parametrize("count", [3, 27])
 @pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("workers", [None, 0, 1, 3])
-def test_ranks_and_workers_see_what_one_process_would(count, dense, workers):
+def test_ranks_and_workers_see_what_one_process_would(device, count, dense, workers):
     split = examples(count, dense=dense)
     source = split if workers is None else Streamed(split)
+    options = {"augment": AUGMENT, "device": device}
     ranks = [
-        Loader(source, 8, augment=AUGMENT, rank=rank, world=2, workers=workers).epoch(1)
+        Loader(source, 8, rank=rank, world=2, workers=workers, **options).epoch(1)
         for rank in range(2)
     ]
     joined = [
         (torch.cat([x0, x1]), torch.cat([y0, y1]))
         for (x0, y0), (x1, y1) in zip(*ranks, strict=True)
     ]
-    assert_same(joined, Loader(split, 8, augment=AUGMENT).epoch(1))
+    assert_same(joined, Loader(split, 8, **options).epoch(1))
 
 
 def test_a_small_split_is_repeated_evenly():

@@ -146,4 +146,4 @@ def _listed_names(path: Path) -> Sequence[str] | None:
     if not path.exists():
         return None
     lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    return [line.strip() for line in lines if line.strip()]
+    return [line.strip() for line in lines if line.strip()] or None

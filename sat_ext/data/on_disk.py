@@ -61,9 +61,9 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def role_folders(folder: Path) -> dict[str, Path]:
-    """The subfolders named like a split (`val`, `Training_set`), under "train", "val" and "test"."""
+    """The subfolders named like a split, as `Training_set`, under "train", "val" and "test"."""
     stems = {p: re.sub(r"[ _-]?(set|data|\d+)$", "", p.name.lower()) for p in subfolders(folder)}
-    return {ROLES[stem]: path for path, stem in stems.items() if stem in ROLES}
+    return {role: path for name, role in ROLES.items() for path in stems if stems[path] == name}
 
 
 def image_files(folder: Path, *, deep: bool = True) -> list[Path]:

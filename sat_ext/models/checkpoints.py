@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -80,6 +81,7 @@ def read_description(path: Path) -> Description | None:
 
 def read_state(path: Path) -> State:
     """The state dict in a safetensors or `torch.save` file, out of its usual containers."""
+    state: Any
     try:
         if path.suffix == ".safetensors":
             from safetensors.torch import load_file
