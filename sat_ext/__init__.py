@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from sat_ext.evaluation.robustness import universal_robustness as universal_robustness
     from sat_ext.evaluation.scores import evaluate as evaluate
     from sat_ext.training.loss import SharedAdversarialLoss as SharedAdversarialLoss
+    from sat_ext.training.run import train as train
 
 # Imported on first use, so that `sat-ext --help` does not wait for torch.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "Perturbation": "attacks.perturbation",
     "SharedAdversarialLoss": "training.loss",
     "evaluate": "evaluation.scores",
+    "train": "training.run",
     "universal_attack": "attacks.universal",
     "universal_robustness": "evaluation.robustness",
 }

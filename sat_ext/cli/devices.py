@@ -1,0 +1,41 @@
+"""The device that a command runs on, alone or as one process of `torchrun`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from sat_ext import ops
+
+
+@contextmanager
+def on_device(name: str | None) -> Iterator[torch.device]:
+    """Yield the device that `--device` names, inside the process group if there is to be one."""
+    device = _choose(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield device
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield device
+    # Not after an error, when the other ranks may never come: torchrun ends them.
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _choose(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        count = torch.get_device_module(device).device_count()
+    except RuntimeError:
+        raise ValueError(f"--device {name}: not a device, such as cpu, cuda or cuda:1") from None
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    if (device.index or 0) >= count:
+        raise ValueError(f"--device {device}: torch sees {count} {device.type} devices")
+    if device.type == "cuda" and (reason := ops.build_info().cuda_missing):
+        raise ValueError(f"sat_ext has no CUDA kernels ({reason}): rebuild, or pass --device cpu")
+    return device

@@ -1,0 +1,123 @@
+"""`sat-ext train`"""
+
+from dataclasses import fields
+from typing import Annotated, Any
+
+from sat_ext.cli import options
+from sat_ext.cli.options import option, radius, several
+from sat_ext.cli.progress import Display, say
+from sat_ext.training.settings import (
+    DefenseName,
+    OptimizerName,
+    PrecisionName,
+    ScheduleName,
+    Settings,
+)
+
+_DEFENSE, _POOL, _LEARNING = "Defense", "Fixed pool and fictitious play", "Learning"
+
+
+def train(
+    data: options.Data,
+    model: options.Model,
+    out: options.Out,
+    weights: options.Weights = None,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    void: options.Void = None,
+    held_out: options.HeldOut = 0.2,
+    validation: options.Validation = False,
+    defense: Annotated[
+        DefenseName,
+        option(_DEFENSE, "none, shared, adversarial, fixed-pool, fictitious-play or free.", "NAME"),
+    ] = Settings.defense,
+    eps: Annotated[
+        float | None, option(_DEFENSE, "The radius; for shared, 14/255.", "R", parser=radius)
+    ] = None,
+    sharedness: Annotated[int | None, option(_DEFENSE, "Images a perturbation; 64.")] = None,
+    sigma: Annotated[
+        float | None, option(_DEFENSE, "The perturbed images' weight; for shared, 0.7.")
+    ] = None,
+    steps: Annotated[int, option(_DEFENSE, "Of the adversary.")] = Settings.steps,
+    step_size: Annotated[
+        float | None, option(_DEFENSE, "Of the adversary; 2 eps / steps.", "R", parser=radius)
+    ] = None,
+    pool_size: Annotated[int | None, option(_POOL, "Perturbations a round; 10, or 1.")] = None,
+    pool_images: Annotated[int | None, option(_POOL, "Images for each; 10,000, or all.")] = None,
+    pool_epochs: Annotated[int | None, option(_POOL, "Epochs a round; 5, or 1.")] = None,
+    pool_passes: Annotated[int, option(_POOL, "Of DeepFool, at most.")] = Settings.pool_passes,
+    epochs: Annotated[int | None, option(_LEARNING, "24, or 14 when fine-tuning.")] = None,
+    batch_size: Annotated[
+        int | None, option(_LEARNING, "Over all GPUs; 128, or 8 for segmentation.")
+    ] = None,
+    optimizer: Annotated[
+        OptimizerName, option(_LEARNING, "Nesterov SGD, or AdamW.")
+    ] = Settings.optimizer,
+    lr: Annotated[
+        float | None, option(_LEARNING, "The highest rate; for SGD 0.15, or 0.03 when fine-tuning.")
+    ] = None,
+    schedule: Annotated[ScheduleName, option(_LEARNING, "Of the rate.")] = Settings.schedule,
+    milestones: Annotated[
+        Any,
+        option(_LEARNING, "Epochs after which `step` divides by 10.", "N,N", parser=several(int)),
+    ] = None,
+    momentum: Annotated[float, option(_LEARNING, "For Adam, beta 1.")] = Settings.momentum,
+    weight_decay: Annotated[
+        float, option(_LEARNING, "Not on biases and norms.")
+    ] = Settings.weight_decay,
+    label_smoothing: Annotated[
+        float, option(_LEARNING, "Of the defender's loss.")
+    ] = Settings.label_smoothing,
+    fine_tune: Annotated[
+        bool | None, option(_LEARNING, "Use the gentler defaults; on if weights are loaded.")
+    ] = None,
+    shift: Annotated[int | None, option(_LEARNING, "Shift images by up to this.", "PIXELS")] = None,
+    flip: Annotated[bool | None, option(_LEARNING, "Mirror half the images.")] = None,
+    precision: Annotated[
+        PrecisionName, option(_LEARNING, "Of the training pass.")
+    ] = Settings.precision,
+    fast: Annotated[
+        bool, option(_LEARNING, "Attack a frozen model, and replay CUDA graphs.")
+    ] = Settings.fast,
+    device: options.Device = None,
+    seed: options.Seed = Settings.seed,
+) -> None:
+    """Train a model, or harden a trained one. The same command resumes a run that was stopped."""
+    given = locals() | {"milestones": milestones or ()}
+    settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
+
+    from sat_ext.cli.devices import on_device
+    from sat_ext.training import run
+    from sat_ext.training.inputs import load_for_training
+
+    with on_device(device) as where:
+        network, description, splits = load_for_training(
+            data,
+            model,
+            weights,
+            seed=seed,
+            size=size,
+            mean=mean,
+            std=std,
+            void=void,
+            held_out=held_out,
+            validation=validation,
+        )
+        say(
+            f"{splits.name}: {len(splits.train):,} training and {len(splits.test):,} test images "
+            f"of {'x'.join(map(str, splits.shape))}, {splits.classes} classes; "
+            f"{description.spec} on {where}, defense {defense}"
+        )
+        with Display() as display:
+            entry = run.train(
+                network,
+                splits,
+                settings,
+                out=out,
+                description=description,
+                device=where,
+                progress=display.training,
+            )
+    iou = f", mean IoU {entry['mean_iou']:.2%}" if entry.get("mean_iou") is not None else ""
+    say(f"test accuracy {entry['accuracy']:.2%}{iou}; the model and its results are in {out}")

@@ -1,0 +1,69 @@
+"""`results.json`: what a command measured, and all that a report is drawn from."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sat_ext.files import atomic_path
+
+if TYPE_CHECKING:
+    from sat_ext.data import Splits
+
+FORMAT_VERSION = 1
+RESULTS_FILE = "results.json"
+
+
+def write_results(
+    folder: str | os.PathLike[str],
+    command: str,
+    data: "Splits",
+    models: Sequence[Mapping[str, Any]],
+    **more: Any,
+) -> dict[str, Any]:
+    """Write `folder/results.json` and return what it holds. `more` goes in at the top level."""
+    described = ("name", "class_names", "dense", "shape", "palette")
+    results = {
+        "format_version": FORMAT_VERSION,
+        "command": command,
+        "data": {key: getattr(data, key) for key in described},
+        "models": list(models),
+        **more,
+    }
+    write_json(Path(folder) / RESULTS_FILE, results)
+    return read_results(folder)
+
+
+def read_results(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The results in a run's folder, or in the file itself."""
+    path = Path(path) / RESULTS_FILE if Path(path).is_dir() else Path(path)
+    try:
+        results = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path}: not readable as JSON: {error}") from error
+    if not isinstance(results, dict) or "format_version" not in results:
+        raise ValueError(f"{path}: not a results file of sat_ext")
+    if results["format_version"] != FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {results['format_version']}, "
+            f"and this sat_ext reads version {FORMAT_VERSION}"
+        )
+    if not (isinstance(results.get("data"), dict) and isinstance(results.get("models"), list)):
+        raise ValueError(f"{path}: its data or its models are missing")
+    return results
+
+
+def write_json(path: Path, contents: Mapping[str, Any]) -> None:
+    """Atomically, and as strict JSON: NaN and the infinities become null."""
+    strict = json.loads(json.dumps(contents), parse_constant=lambda _: None)
+    write_file(path, f"{json.dumps(strict, indent=1)}\n".encode())
+
+
+def write_file(path: Path, contents: bytes) -> None:
+    """Atomically, with an error that names `path` and not a temporary file or none."""
+    try:
+        with atomic_path(path) as temporary:
+            temporary.write_bytes(contents)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error

@@ -1,0 +1,76 @@
+"""Finding out, before any long work, whether a model trains and how fast it may."""
+
+import copy
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sat_ext.runtime.model import fit_to_labels, logits_of
+from sat_ext.runtime.surrogate import has_fast_bfloat16
+from sat_ext.training.settings import PrecisionName
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How the training pass runs."""
+
+    bf16: bool
+    layout: torch.memory_format
+    unused_parameters: bool = False
+    """The logits do not depend on every parameter, as with an auxiliary head."""
+    draws_on_host: bool = False
+    """The model uses random numbers that a CUDA graph would draw only once."""
+
+
+def autocast(device: torch.device, bf16: bool) -> torch.autocast:
+    # The cache of cast weights would outlive a graph capture.
+    return torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False)
+
+
+def probe(model: nn.Module, x: Tensor, y: Tensor, classes: int, precision: PrecisionName) -> Mode:
+    """The fastest mode in which a copy of `model` gets through a pass over the images `x`."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    if not trained or any(p.dtype != torch.float32 for p in trained):
+        raise ValueError("the model needs parameters to train, all of them in float32")
+    precisions = [precision == "bf16"]
+    if precision == "auto" and has_fast_bfloat16(x.device):
+        precisions.insert(0, True)
+    for bf16 in precisions:
+        for layout in (torch.channels_last, torch.contiguous_format):
+            try:
+                mode, found = _try(copy.deepcopy(model), x, y, bf16, layout)
+            except (RuntimeError, TypeError, AssertionError) as error:
+                failure = error
+                continue
+            if found < classes:
+                raise ValueError(f"the data has {classes} classes, but the model only {found}")
+            return mode
+    reason = str(failure).strip().partition("\n")[0]
+    raise ValueError(f"the model fails on images of {list(x.shape[1:])}: {reason}") from failure
+
+
+def lay_out(model: nn.Module, layout: torch.memory_format) -> None:
+    for parameter in model.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.to(memory_format=layout, copy=True)
+
+
+def _try(
+    model: nn.Module, x: Tensor, y: Tensor, bf16: bool, layout: torch.memory_format
+) -> tuple[Mode, int]:
+    lay_out(model.train(), layout)
+    model.zero_grad()
+    before = _host_generators()
+    with torch.enable_grad(), autocast(x.device, bf16):
+        logits = logits_of(model(x.clone(memory_format=layout)))
+        total = fit_to_labels(logits, y.shape[1:]).sum()
+    total.backward()
+    unused = any(p.requires_grad and p.grad is None for p in model.parameters())
+    return Mode(bf16, layout, unused, _host_generators() != before), logits.shape[1]
+
+
+def _host_generators() -> tuple[object, ...]:
+    return random.getstate(), repr(np.random.get_state()), torch.get_rng_state().numpy().tobytes()

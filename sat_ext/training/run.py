@@ -1,0 +1,161 @@
+"""From a model and data to a hardened model and its results."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from sat_ext.data import Augment, Loader, Split, Splits
+from sat_ext.models import Description, Model, Normalize, save_model
+from sat_ext.results import write_results
+from sat_ext.runtime import ranks
+from sat_ext.runtime.model import fit_to_labels, infer, unwrap
+from sat_ext.training.checkpoint import Position, RunFolder, identify
+from sat_ext.training.defenses import DEFENSES
+from sat_ext.training.loop import Loop, Progress
+from sat_ext.training.probe import lay_out, probe
+from sat_ext.training.settings import Settings
+from sat_ext.training.step import Step
+
+
+def train(
+    model: nn.Module,
+    data: Splits,
+    settings: Settings = Settings(),  # noqa: B008 (it is frozen)
+    *,
+    out: str | os.PathLike[str] | None = None,
+    description: Description | None = None,
+    name: str | None = None,
+    device: torch.device | str | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> dict[str, Any]:
+    """Train `model` in place, leave it in eval mode, and return its entry for `results.json`.
+
+    Under `torch.distributed` every rank makes the same call.
+
+    Args:
+        model: Takes images in [0, 1], as those of `sat_ext.models.load_model` do.
+        data: From `sat_ext.data.load_data`.
+        settings: The defense, the optimiser and the rest.
+        out: The folder for checkpoints, the model and the results. If it holds the beginning of
+            this run, the run goes on; if it holds another, it is refused. None writes nothing.
+        description: The one that `load_model` returned, to be saved with the weights.
+        name: Of the model in the results; by default that of `out`, or of the defense.
+        device: Where the model is moved; by default it stays.
+        progress: Called as the steps go by, and after each epoch.
+
+    Raises:
+        Diverged: The loss or the weights blew up. The last checkpoint is from before that.
+    """
+    if not data.labelled:
+        raise ValueError(f"{data.name} has no labels to train on")
+    model = unwrap(model) if device is None else unwrap(model).to(device)
+    device = next(model.parameters(), torch.empty(0)).device
+    trained = description is not None and _has_learnt(description)
+    settings = settings.resolved(dense=data.dense, trained=trained, **asdict(data.augment))
+    folder = None if out is None else RunFolder(Path(out), identify(model, data, settings))
+
+    def save(path: Path) -> None:
+        if ranks.rank() == 0:
+            save_model(path, *_described(model, description, data))
+
+    # A fiftieth of an epoch's images keeps the curve's cost to a few percent of the epoch's.
+    count = min(len(data.test), max(len(data.train) // 50, 8 if data.dense else 128))
+    watched = data.test.subset(torch.arange(count) * len(data.test) // count)
+
+    def end_epoch(done: int) -> dict[str, Any]:
+        rounds, rest = divmod(done, settings.pool_epochs or 1)
+        if folder and settings.defense == "fixed-pool" and not rest:
+            save(folder.path / f"round-{rounds}")
+        return _score(model, watched)
+
+    with folder.open() if folder else nullcontext((Position(), {})) as (position, state):
+        with _training(model, device):
+            step, loader = prepare_step(model, data, settings, device)
+            if state:
+                step.restore(state)
+                state.clear()
+            Loop(step, loader, settings, position, folder, progress).run(end_epoch)
+        del step, loader  # Scoring may need their memory.
+        if folder:
+            save(folder.path)
+        entry = {
+            "name": name or (folder.path.resolve().name if folder else settings.defense),
+            **_score(model, data.test),
+            "eps_uni": None,
+            "settings": asdict(settings),
+            "history": position.history,
+        }
+        if folder and ranks.rank() == 0:
+            write_results(folder.path, "train", data, [entry])
+    return entry
+
+
+def prepare_step(
+    model: nn.Module, data: Splits, settings: Settings, device: torch.device
+) -> tuple[Step, Loader]:
+    """The step and the batches of a run, from resolved settings."""
+    loader = Loader(
+        data.train,
+        settings.batch_size or 1,
+        device=device,
+        augment=Augment(settings.shift or 0, bool(settings.flip)),
+        seed=settings.seed,
+        rank=ranks.rank(),
+        world=ranks.world_size(),
+    )
+    defense = DEFENSES[settings.defense](model, data, settings, device)
+    x, y = (torch.stack([part, part]).to(device) for part in data.train[0])
+    mode = probe(model, x, y, data.classes, settings.precision)
+    return Step(model, defense, settings, mode), loader
+
+
+@contextmanager
+def _training(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Afterwards the caller's generators and flags are as they were, and the model is plain."""
+    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    others = [] if device.type == "cpu" else [device]
+    try:
+        with (
+            torch.random.fork_rng(others, device_type=device.type),
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        ):
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = benchmark
+        model.eval().zero_grad()
+        lay_out(model, torch.contiguous_format)
+
+
+def _has_learnt(description: Description) -> bool:
+    """Published weights are worth keeping even under a fresh head."""
+    return description.trained or description.spec.startswith(("torchvision/", "timm/"))
+
+
+def _described(
+    model: nn.Module, description: Description | None, data: Splits
+) -> tuple[nn.Module, Description]:
+    """A bare module is saved under the name of its class, with no normalisation."""
+    if not isinstance(model, Model):
+        model = Model(Normalize((0.0,), (1.0,)), model)
+    if description is None:
+        kind, normalize = type(model.network), model.normalize
+        mean, std = (tuple(t.flatten().tolist()) for t in (normalize.mean, normalize.std))
+        spec = f"{kind.__module__}:{kind.__name__}"
+        channels, height, width = data.shape
+        names = data.class_names
+        description = Description(spec, len(names), names, channels, mean, std, (height, width))
+    return model, description
+
+
+def _score(model: nn.Module, split: Split) -> dict[str, Any]:
+    right = count = 0
+    for x, y in torch.utils.data.DataLoader(split, 128):
+        right += int((fit_to_labels(infer(model, x), y.shape[1:]).argmax(1).cpu() == y).sum())
+        count += int((y != 255).sum())
+    return {"accuracy": right / count}

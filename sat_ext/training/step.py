@@ -1,0 +1,98 @@
+"""One update of the weights, and the state that it changes."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from sat_ext.runtime import ranks
+from sat_ext.runtime.capture import Replayer, Tensors
+from sat_ext.training.defenses import Defense
+from sat_ext.training.loss import MixedLoss
+from sat_ext.training.probe import Mode, autocast, lay_out
+from sat_ext.training.settings import Settings
+
+
+class Step:
+    """`step(x, y, lr)` attacks, learns and returns the loss, without waiting for the device.
+
+    On one GPU all of it replays as one graph. Under DDP only the adversary does.
+    """
+
+    def __init__(self, model: nn.Module, defense: Defense, settings: Settings, mode: Mode) -> None:
+        lay_out(model, mode.layout)
+        self.model, self.defense, self.mode = model, defense, mode
+        self._parameters = {k: p for k, p in model.named_parameters() if p.requires_grad}
+        self._lr = torch.zeros((), device=defense.device)
+        self._optimizer = _optimizer(list(self._parameters.values()), self._lr, settings)
+        spread = ranks.world_size() > 1
+        if spread:
+            model = DistributedDataParallel(model, find_unused_parameters=mode.unused_parameters)
+        self._loss = MixedLoss(
+            model,
+            defense.perturb,
+            settings.sigma or 0.0,
+            label_smoothing=settings.label_smoothing,
+            across_ranks=True,
+        )
+        self.replayer = Replayer(self._update)
+        self._run = self._update if spread or mode.draws_on_host else self.replayer
+        if not settings.fast:
+            self._run = self._update
+
+    def __call__(self, x: Tensor, y: Tensor, lr: float) -> Tensor:
+        self._lr.fill_(lr)
+        return self._run(x, y)[0]
+
+    def _update(self, x: Tensor, y: Tensor) -> Tensors:
+        with torch.enable_grad(), autocast(x.device, self.mode.bf16):
+            loss = self._loss(x.clone(memory_format=self.mode.layout), y)
+        self._optimizer.zero_grad()
+        loss.backward()
+        self.defense.after_backward()
+        self._optimizer.step()
+        if ranks.world_size() > 1:
+            _share_buffers(self.model)
+        return (loss.detach(),)
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors of the model, the optimiser and the defense."""
+        state = {f"model/{key}": value for key, value in self.model.state_dict().items()}
+        for name, parameter in self._parameters.items():
+            for key, value in self._optimizer.state.get(parameter, {}).items():
+                state[f"optimizer/{name}/{key}"] = value
+        return state | {f"defense/{key}": value for key, value in self.defense.state.items()}
+
+    def restore(self, saved: dict[str, Tensor]) -> None:
+        """Take up a `state`, before the first step."""
+        for path, value in saved.items():
+            if path.startswith("optimizer/"):
+                name, _, key = path.removeprefix("optimizer/").rpartition("/")
+                parameter = self._parameters[name]
+                # The fused optimisers need the parameter's layout, which a file does not keep.
+                like = value.to(parameter.device) if key == "step" else parameter
+                self._optimizer.state[parameter][key] = torch.empty_like(like)
+        for path, live in self.state().items():
+            live.copy_(saved[path])
+
+
+def _optimizer(
+    parameters: list[nn.Parameter], lr: Tensor, settings: Settings
+) -> torch.optim.Optimizer:
+    """Fused, because those kernels read the rate from the device."""
+    groups = [
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    momentum = settings.momentum
+    if settings.optimizer == "adam":
+        return torch.optim.AdamW(groups, lr, (momentum, 0.999), fused=True, capturable=lr.is_cuda)
+    return torch.optim.SGD(groups, lr, momentum, nesterov=momentum > 0, fused=True)
+
+
+def _share_buffers(model: nn.Module) -> None:
+    """DDP does this only at its next pass, after the adversary or a checkpoint has read them."""
+    buffers = [buffer for buffer in model.buffers() if buffer.dtype == torch.float32]
+    if buffers:
+        flat = ranks.from_first_rank(torch.cat([buffer.flatten() for buffer in buffers]))
+        for buffer, part in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
+            buffer.copy_(part.view_as(buffer))
