@@ -43,7 +43,8 @@ LossPlan plan_cross_entropy(const View& loss, const View& grad, const View& logi
   const Walk walk(logits, logits.rank() - 2);
   plan.classes = static_cast<int>(logits.sizes[1]);
   plan.ignore_index = ignore_index;
-  plan.smoothing = smoothing;
+  plan.hard = 1 - smoothing;
+  plan.soft = smoothing / plan.classes;
   plan.rows = logits.sizes[0];
   plan.positions = walk.positions();
   plan.logits = walk.operand(logits);

@@ -35,7 +35,7 @@ constexpr int kIgnored = -1, kInvalid = -2;
 struct LossOptions {
   int classes = 0;
   int64_t ignore_index = 0;
-  double smoothing = 0;
+  double hard = 1, soft = 0;  // label smoothing: the label's own share, and every class's
 
   SAT_HD int classify(int64_t label) const {
     if (label == ignore_index) return kIgnored;
@@ -43,7 +43,7 @@ struct LossOptions {
   }
 };
 
-// `hard` is 1 - smoothing, and `soft` is smoothing / classes. Free of branches, to be vectorised.
+// Free of branches, to be vectorised.
 template <class A>
 SAT_HD PixelLoss<A> pixel_loss(ClassSums<A> sums, int label, A z_label, A label_weight, A cap,
                                A upstream, A hard, A soft) {

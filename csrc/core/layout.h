@@ -26,9 +26,7 @@ struct Operand {
   // Of a position within its row. With `first`, the position counts in that dimension's steps.
   SAT_HD int64_t offset(int64_t position, int first = 0) const {
     int64_t total = 0;
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
+    SAT_NO_UNROLL
     for (int d = first; d < rank - 1; ++d) {
       const int64_t outer = position / sizes[d];
       total += (position - outer * sizes[d]) * strides[d];

@@ -13,7 +13,13 @@ SAT_HD double log1p_nonnegative(double x) { return std::log1p(x); }
 
 #ifdef __CUDA_ARCH__
 
-SAT_HD float exp_nonpositive(float x) { return __expf(x); }
+// __expf without its detour for denormal results, which are 0 on the CPU too.
+SAT_HD float exp_nonpositive(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
+  return result;
+}
+
 SAT_HD float log1p_nonnegative(float x) { return log1pf(x); }
 
 #else

@@ -14,6 +14,16 @@
 #define SAT_HD inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define SAT_UNROLL _Pragma("unroll")
+#define SAT_UNROLL_4 _Pragma("unroll 4")
+#define SAT_NO_UNROLL _Pragma("unroll 1")
+#else
+#define SAT_UNROLL
+#define SAT_UNROLL_4
+#define SAT_NO_UNROLL
+#endif
+
 namespace sat {
 
 using torch::headeronly::BFloat16;

@@ -145,7 +145,7 @@ class LossWorker {
   }
 
   void finish(Tile tile) {
-    const A hard = 1 - plan_.smoothing, soft = plan_.smoothing / plan_.classes;
+    const A hard = plan_.hard, soft = plan_.soft;
     const A *cap = cap_(tile), *upstream = upstream_(tile), weight = total_weight_;
     simd_for(tile.size, [=, this](int64_t i) {
       const PixelLoss<A> pixel =

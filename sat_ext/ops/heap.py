@@ -22,12 +22,19 @@ from sat_ext.ops.arguments import (
 from sat_ext.ops.library import native
 
 
-def heap_sum(grad: Tensor, sharedness: int, *, skip_nonfinite: bool = False) -> Tensor:
+def heap_sum(
+    grad: Tensor, sharedness: int, *, skip_nonfinite: bool = False, out: Tensor | None = None
+) -> Tensor:
     """[N, ...] -> [H, ...]: `stack([heap.sum(0) for heap in grad.split(sharedness)])`.
 
     The result is fp32 (fp64 for fp64), in the layout of `grad`. With `skip_nonfinite`, NaN and
-    infinite elements count as 0. Differentiable.
+    infinite elements count as 0. Differentiable, except into `out`.
     """
+    if out is not None:
+        require_untracked("out", out)
+        _heap_sum_out(out, grad, sharedness, skip_nonfinite)
+        mark_written(out)
+        return out
     if grad.requires_grad and torch.is_grad_enabled():
         return _HeapSum.apply(grad, sharedness, skip_nonfinite)
     return _HeapSum.forward(grad, sharedness, skip_nonfinite)
@@ -35,7 +42,7 @@ def heap_sum(grad: Tensor, sharedness: int, *, skip_nonfinite: bool = False) -> 
 
 @native
 def _heap_sum_out(out: Tensor, grad: Tensor, sharedness: int, skip_nonfinite: bool) -> None:
-    out.copy_(reference.heap_sum(grad, sharedness, skip_nonfinite=skip_nonfinite))
+    reference.heap_sum(grad, sharedness, skip_nonfinite=skip_nonfinite, out=out)
 
 
 class _HeapSum(torch.autograd.Function):

@@ -18,7 +18,12 @@ def _like(value: Value, tensor: Tensor) -> Tensor:
     return tensor.new_full((), value)
 
 
-def heap_sum(grad: Tensor, sharedness: int, *, skip_nonfinite: bool = False) -> Tensor:
+def heap_sum(
+    grad: Tensor, sharedness: int, *, skip_nonfinite: bool = False, out: Tensor | None = None
+) -> Tensor:
+    if out is not None:
+        wide = grad.to(wide_dtype(grad, out))
+        return out.copy_(heap_sum(wide, sharedness, skip_nonfinite=skip_nonfinite))
     grad = grad.to(wide_dtype(grad))
     if skip_nonfinite:
         grad = grad.nan_to_num(0.0, 0.0, 0.0)

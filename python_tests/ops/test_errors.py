@@ -1,0 +1,89 @@
+"""Bad arguments get a clear error before anything is written."""
+
+import math
+
+import pytest
+import torch
+
+from sat_ext import ops
+
+
+def step_arguments(device):
+    x = torch.rand(5, 3, 4, 4, device=device)
+    return {
+        "delta": torch.zeros(3, 3, 4, 4, device=device),
+        "x_adv": torch.zeros_like(x),
+        "x": x,
+        "grad": torch.ones_like(x),
+        "sharedness": 2,
+        "step_size": 0.1,
+        "eps": 0.2,
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("sharedness", lambda a: 0, "sharedness must be at least 1"),
+        ("sharedness", lambda a: 3, r"delta has shape \[3, 3, 4, 4\].* makes 2 heaps"),
+        ("grad", lambda a: a["grad"][:, :1], r"grad has shape \[5, 1, 4, 4\]"),
+        ("x_adv", lambda a: a["x_adv"][:4], r"x_adv has shape \[4, 3, 4, 4\]"),
+        ("x", lambda a: a["x"].byte(), "x must be float"),
+        ("eps", lambda a: a["x"].new_ones(3), r"eps has shape \[3\] but must be 0-d"),
+        ("eps", lambda a: a["x"].new_ones(1, 2, 1, 1), "broadcast to"),
+        ("eps", lambda a: -0.1, "eps must be at least 0"),
+        ("step_size", lambda a: math.nan, "step_size is NaN"),
+        ("bounds", lambda a: (1, 0), r"bounds must be \(low, high\)"),
+        ("x", lambda a: a["x_adv"], "x_adv is written but overlaps x"),
+        ("grad", lambda a: a["x_adv"].transpose(2, 3), "x_adv is written but overlaps grad"),
+        ("delta", lambda a: a["x_adv"][2:], "delta is written but overlaps x_adv"),
+        ("eps", lambda a: a["delta"][:1], "delta is written but overlaps eps"),
+        ("delta", lambda a: a["delta"][:1].expand(3, -1, -1, -1), "overlaps itself"),
+        ("delta", lambda a: a["delta"].requires_grad_(), "delta requires grad"),
+    ],
+)
+def test_heap_step(device, name, spoil, message):
+    arguments = step_arguments(device)
+    arguments[name] = spoil(arguments)
+    with pytest.raises(ValueError, match=message):
+        ops.heap_step_(**arguments)
+    assert not arguments["delta"].any()
+    assert not arguments["x_adv"].any()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ops.heap_sum(x, 0), "sharedness must be at least 1"),
+        (lambda x: ops.heap_sum(x[0, 0], 1), "needs a batch dimension"),
+        (lambda x: ops.heap_sum(x.long(), 1), "grad must be float"),
+        (lambda x: ops.heap_apply(x, x, 2), "makes 2 heaps"),
+        (lambda x: ops.heap_apply(x, x.clone(), 1, out=x), "out is written but overlaps x"),
+        (lambda x: ops.heap_apply(x, x, 1, bounds=(x.requires_grad_(), 1)), "requires grad"),
+        (lambda x: ops.sign_step_(x, x[:1].clone(), 1, 1), "grad has shape"),
+        (lambda x: ops.sign_step_(x[1:], x[:-1], 1, 1), "overlaps grad"),
+        (lambda x: ops.sign_step_(x[:, 1:], x[:, :-1], 1, 1), "overlaps grad"),
+        (lambda x: ops.linf_clip_(x, x > 0), "eps must be float"),
+        (lambda x: ops.capped_cross_entropy(x[0], x[0].long()), "logits must have shape"),
+        (lambda x: ops.capped_cross_entropy(x, x[:, 0]), "target must hold class indices"),
+        (lambda x: ops.capped_cross_entropy(x, x[0].long()), "target has shape"),
+        (lambda x: ops.capped_cross_entropy(x, x[:, 0].long(), -1), "cap must be at least 0"),
+        (lambda x: ops.capped_cross_entropy(x, x[:, 0].long(), weight=x[:, 0]), "6 classes"),
+        (lambda x: ops.capped_cross_entropy(x, x[:, 0].long(), label_smoothing=2), r"\[0, 1\]"),
+    ],
+)
+def test_other_ops(device, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(torch.rand(4, 6, device=device))
+
+
+def test_interleaved_slices_do_not_overlap(device):
+    both = torch.tensor([[0.0, 0.0, 1.0, -1.0]] * 2, device=device)
+    ops.sign_step_(both[:, :2], both[:, 2:], 0.5, 1)
+    assert both.tolist() == [[0.5, -0.5, 1.0, -1.0]] * 2
+
+
+@pytest.mark.cuda
+def test_mixed_devices():
+    with pytest.raises(ValueError, match="grad is on cpu but delta is on cuda:0"):
+        ops.sign_step_(torch.zeros(3, device="cuda:0"), torch.ones(3), 1, 1)
