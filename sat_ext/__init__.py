@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from sat_ext.attacks.perturbation import Perturbation as Perturbation
     from sat_ext.attacks.universal import universal_attack as universal_attack
     from sat_ext.evaluation.robustness import universal_robustness as universal_robustness
-    from sat_ext.evaluation.scores import evaluate as evaluate
+    from sat_ext.evaluation.scoring import evaluate as evaluate
     from sat_ext.training.loss import SharedAdversarialLoss as SharedAdversarialLoss
     from sat_ext.training.run import train as train
 
@@ -18,12 +18,12 @@ _HOMES = {
     "HeapAdversary": "attacks.heap",
     "Perturbation": "attacks.perturbation",
     "SharedAdversarialLoss": "training.loss",
-    "evaluate": "evaluation.scores",
+    "evaluate": "evaluation.scoring",
     "train": "training.run",
     "universal_attack": "attacks.universal",
     "universal_robustness": "evaluation.robustness",
 }
-__all__ = ["ops", *_HOMES]  # noqa: PLE0604
+__all__ = ["ops", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

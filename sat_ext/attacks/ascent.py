@@ -1,11 +1,12 @@
 """The one loop behind every gradient attack: signed steps on one perturbation a heap."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from sat_ext import ops
 from sat_ext.runtime.capture import Replayer, Tensors
@@ -28,6 +29,8 @@ class Rule:
     """The images are this many batches, end to end, and each step takes the next."""
     follows_sum: bool = False
     """Step along the running sum of the gradients, not along the latest."""
+    tiles: tuple[int, ...] = ()
+    """For each heap, the period at which its steps repeat across the image, or 0."""
     reduce: Callable[[Tensor], Tensor] | None = None
     """Adds the other ranks' share to the heaps' gradients."""
 
@@ -77,9 +80,7 @@ class Ascent:
         `labels` are the objective's arguments, with one row an image.
         """
         with evaluating(self.model, x.device):
-            network = self._surrogate.network(x)
-            if network is not self._network:
-                self._network, self._replayer = network, Replayer(partial(_ascend, network))
+            network = self._current(x)
             # The model as it is may run any Python at all, and collectives are left out of graphs.
             eager = network.path == "original" or rule.reduce is not None
             run = partial(_ascend, network) if eager else self._replayer
@@ -89,6 +90,23 @@ class Ascent:
         assert network.classes is not None
         label_range.check(network.classes)
         return delta, total
+
+    def logits(self, batches: Iterable[Tensor]) -> list[Tensor]:
+        """The stand-in's logits: good for choosing between candidates, but not for a score."""
+        network, results = None, []
+        for x in batches:
+            with evaluating(self.model, x.device):
+                if network is None:
+                    network = self._current(x)
+                    network.refresh()
+                results.append(network.logits(x))
+        return results
+
+    def _current(self, x: Tensor) -> Network:
+        network = self._surrogate.network(x)
+        if network is not self._network:
+            self._network, self._replayer = network, Replayer(partial(_ascend, network))
+        return network
 
 
 def _ascend(
@@ -114,14 +132,26 @@ def _ascend(
             x_adv, batches[k % len(batches)][1:], rule.objective, sharedness
         )
         upcoming = batches[(k + 1) % len(batches)][0]
-        if group == 1 and not len(decays) and rule.reduce is None:
+        if group == 1 and not (len(decays) or any(rule.tiles) or rule.reduce):
             ops.heap_step_(delta, x_adv, upcoming, grad, sharedness, size, eps, bounds=bounds)
             continue
         grad = ops.heap_sum(grad, sharedness // group, skip_nonfinite=True)
         if rule.reduce is not None:
             grad = rule.reduce(grad)
+        for heap, period in enumerate(rule.tiles):
+            if period:
+                grad[heap] = _periodic(grad[heap], period)
         if len(decays):
             torch.addcmul(grad, total, decays[k], out=total)
         ops.sign_step_(delta, total if rule.follows_sum else grad, size, eps)
         ops.heap_apply(upcoming, delta, sharedness, bounds=bounds, out=x_adv)
     return delta, total
+
+
+def _periodic(grad: Tensor, period: int) -> Tensor:
+    """[C, H, W]: each element as the mean over all the tiles, at its place in a tile."""
+    channels, height, width = grad.shape
+    padded = F.pad(grad, (0, -width % period, 0, -height % period))
+    tiles = padded.reshape(channels, -1, period, padded.shape[2] // period, period)
+    mean = tiles.mean((1, 3), keepdim=True).expand_as(tiles)
+    return mean.reshape(padded.shape)[:, :height, :width]

@@ -20,6 +20,30 @@ def as_labels(y: Tensor, x: Tensor) -> Tensor:
     return y.to(x.device, torch.int64)
 
 
+def as_target(
+    target: int | Tensor | None, logits: Tensor, ignore_index: int | None
+) -> Tensor | None:
+    """A target class or scene as one image's label, given some logits of the model."""
+    if target is None:
+        return None
+    target = torch.as_tensor(target, device=logits.device)
+    size = logits.shape[2:] if logits.shape[2:].numel() > 1 else ()
+    while target.ndim > len(size) and len(target) == 1:
+        target = target[0]
+    if target.is_floating_point() or target.ndim not in (0, len(size)):
+        wanted = "a class index or a map of them" if size else "one class index"
+        raise ValueError(f"target must be {wanted}, not {target.dtype} {list(target.shape)}")
+    target = target.long()
+    # Only a scene may leave some of its pixels open.
+    labels = LabelRange.of(target, ignore_index) if target.ndim else LabelRange(*[int(target)] * 2)
+    if labels.low < 0 or labels.high >= logits.shape[1]:
+        raise ValueError(
+            f"target {labels.low if labels.low < 0 else labels.high} is not one of the model's "
+            f"{logits.shape[1]} classes"
+        )
+    return target if target.ndim else target.expand(size)
+
+
 @dataclass(frozen=True)
 class LabelRange:
     """Read before a model runs, so that comparing it with the model's classes costs no wait."""

@@ -27,6 +27,12 @@ def placement(model: nn.Module, x: Tensor) -> tuple[torch.device, torch.dtype]:
     return first.device, first.dtype
 
 
+def device_of(model: nn.Module, data: object) -> torch.device:
+    """Where to put `data` for the model. A model without weights runs where its data is."""
+    first = data[0] if isinstance(data, tuple | list) and data else data
+    return placement(model, first if isinstance(first, Tensor) else torch.empty(0))[0]
+
+
 @contextmanager
 def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Eval mode, clear of the caller's autocast and inference mode, and without gradients."""

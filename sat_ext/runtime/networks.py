@@ -49,6 +49,11 @@ class Network:
         grads = [self._chunk_gradient(pull, group, *chunk) for chunk in chunks]
         return grads[0] if len(grads) == 1 else torch.cat(grads), group
 
+    def logits(self, x: Tensor) -> Tensor:
+        size = len(x) if self.chunk_elements is None else self.chunk_elements // x[0].numel()
+        chunks = x.split(max(size, 1))
+        return torch.cat([logits_of(self._forward(chunk, Pass(chunk))) for chunk in chunks])
+
     def _chunk_gradient(self, pull: Pull, group: int, x: Tensor, *labels: Tensor) -> Tensor:
         state = Pass(x[: -(-len(x) // group)].detach().requires_grad_(), group)
         with torch.enable_grad():

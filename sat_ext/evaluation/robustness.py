@@ -1,0 +1,234 @@
+"""The smallest radius at which one perturbation fools a model on held-out data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import torch
+from torch import Tensor, nn
+
+from sat_ext.attacks.method import Hints, Method
+from sat_ext.attacks.perturbation import Perturbation
+from sat_ext.attacks.portfolio import Portfolio
+from sat_ext.attacks.problem import Problem
+from sat_ext.attacks.spgd import Spgd
+from sat_ext.attacks.universal import NO_GRADIENT, NOISE_WINS, as_method, as_perturbation
+from sat_ext.data.sources import Data, Source
+from sat_ext.evaluation import search
+from sat_ext.evaluation.scores import Scores
+from sat_ext.evaluation.scoring import Scorer
+from sat_ext.runtime.pixels import PixelSpace, Statistic
+
+# Below this many input elements a step, a GPU has room to attack three radii at once.
+_IDLE_ELEMENTS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One radius: the perturbation chosen on the fitting data, and its held-out scores."""
+
+    perturbation: Perturbation
+    scores: Scores
+
+    @property
+    def eps(self) -> float:
+        return self.perturbation.eps
+
+
+@dataclass(frozen=True)
+class Robustness:
+    """An upper bound on a model's universal robustness, with its proof."""
+
+    eps: float | None
+    """In pixel units. 0 if the clean data meets the rate; None if no radius did."""
+    rate: float
+    perturbation: Perturbation
+    """The one that proves `eps`; if there is none, the strongest found."""
+    scores: Scores
+    noise: Scores
+    """The control: random noise of the perturbation's size."""
+    clean: Scores = field(repr=False)
+    curve: tuple[Trial, ...] = field(repr=False)
+    """Every radius tried, smallest first."""
+    reliable: bool
+    """False if the gradients look unusable, so that the true radius may be far smaller."""
+    notes: tuple[str, ...]
+
+
+def universal_robustness(
+    model: nn.Module,
+    fit_data: Data,
+    test_data: Data,
+    rate: float | None = None,
+    *,
+    method: str | Method = "portfolio",
+    budget: int | None = None,
+    target: int | Tensor | None = None,
+    mask: Tensor | None = None,
+    bounds: Sequence[float] = (0.0, 1.0),
+    mean: Statistic = None,
+    std: Statistic = None,
+    ignore_index: int | None = None,
+    across_ranks: bool = False,
+    fast: bool = True,
+    progress: Callable[[Trial], None] | None = None,
+) -> Robustness:
+    """Search for the smallest radius at which a universal perturbation succeeds at `rate`.
+
+    Perturbations are fitted and chosen on `fit_data`; `test_data` sees one for each radius. Success
+    is an error, agreement with `target` if there is one, or without labels a changed prediction.
+    The default method has a search that recovers from an unlucky run. The others get the paper's:
+    ten halvings of the pixel range.
+
+    Args:
+        rate: 0.75 by default, and 0.95 for dense labels.
+        budget: The input gradients for each radius, at most.
+        progress: Called after each radius.
+
+    The other arguments are those of `universal_attack`.
+    """
+    if rate is not None and not 0 < rate <= 1:
+        raise ValueError(f"rate must be a fraction above 0 and at most 1, not {rate}")
+    method = as_method(method, budget)
+    problem = Problem(
+        model,
+        fit_data,
+        PixelSpace.of(bounds, mean, std),
+        target=target,
+        mask=mask,
+        ignore_index=ignore_index,
+        across_ranks=across_ranks,
+        fast=fast,
+    )
+    scorer = Scorer(model, test_data, ignore_index, across_ranks)
+    scorer.source.keep()
+    require_apart(problem.source, scorer.source)
+    trials = _Trials(problem, method, scorer, rate or (0.95 if problem.dense else 0.75), progress)
+    return trials.conclude()
+
+
+class _Trials:
+    def __init__(
+        self,
+        problem: Problem,
+        method: Method,
+        scorer: Scorer,
+        rate: float,
+        progress: Callable[[Trial], None] | None,
+    ) -> None:
+        self.problem, self.method, self.scorer = problem, method, scorer
+        self.rate, self.progress = rate, progress
+        self.tried: list[Trial] = []
+        self._unit_deltas: dict[float, Tensor] = {}
+
+    def conclude(self) -> Robustness:
+        problem, span = self.problem, self.problem.space.span
+        clean = self._score(problem.zeros, 0.0, self.method.name)
+        if self._succeeds(clean):
+            note = f"The rate of {self.rate:.0%} is met with no perturbation at all."
+            return self._result(clean, clean, clean, None, note)
+
+        doubt = None if problem.moves(self.method.scale_free) else NO_GRADIENT
+        if isinstance(self.method, Portfolio):
+            search.persistent(self._attack, span)
+        else:
+            idle = not problem.zeros.is_cpu and 16 * problem.zeros.numel() <= _IDLE_ELEMENTS
+            search.bisect(self._attack, span, 2 if idle and isinstance(self.method, Spgd) else 1)
+        best = self._best()
+        noise = self._noise(best.eps)
+        if self._succeeds(noise):
+            doubt = doubt or NOISE_WINS
+            self.tried.append(noise)
+            search.bisect(self._noise_succeeds, best.eps)
+            best = self._best()
+            noise = best if best.perturbation.method == "noise" else noise
+        note = None
+        if not self._succeeds(best):
+            note = (
+                f"The rate of {self.rate:.0%} was not reached at any radius; "
+                f"the most was {best.scores.success_rate:.1%}."
+            )
+        return self._result(best, noise, clean, doubt, note)
+
+    def _attack(self, radii: list[float]) -> list[bool]:
+        deltas = self.method.fit(self.problem, self.problem.radii(radii), self._hints(radii[0]))
+        trials = []
+        for delta, eps in zip(deltas.split(1), radii, strict=True):
+            self._unit_deltas[eps] = delta / eps
+            trials.append(self._score(delta, eps, self.method.name))
+            if self.progress:
+                self.progress(trials[-1])
+        self.tried += trials
+        return [self._succeeds(trial) for trial in trials]
+
+    def _hints(self, eps: float) -> Hints:
+        """The results at the nearest radius above and below, whatever they scored."""
+        below = sorted(radius for radius in self._unit_deltas if radius < eps)[-1:]
+        above = sorted(radius for radius in self._unit_deltas if radius > eps)[:1]
+        starts = [self._unit_deltas[radius] * eps for radius in below + above]
+        return Hints(torch.cat(starts) if starts else None, self.rate)
+
+    def _noise(self, eps: float) -> Trial:
+        return self._score(self.problem.noise(self.problem.radii([eps])), eps, "noise")
+
+    def _noise_succeeds(self, radii: list[float]) -> list[bool]:
+        trials = [self._noise(eps) for eps in radii]
+        self.tried += filter(self._succeeds, trials)
+        return [self._succeeds(trial) for trial in trials]
+
+    def _score(self, delta: Tensor, eps: float, method: str) -> Trial:
+        perturbation = as_perturbation(self.problem, delta, eps, method)
+        scores = self.scorer(perturbation)
+        return Trial(replace(perturbation, scores=scores.to_json()), scores)
+
+    def _succeeds(self, trial: Trial) -> bool:
+        return trial.scores.success_rate >= self.rate
+
+    def _best(self) -> Trial:
+        successes = sorted(filter(self._succeeds, self.tried), key=lambda trial: trial.eps)
+        return successes[0] if successes else max(self.tried, key=lambda t: t.scores.success_rate)
+
+    def _result(
+        self, best: Trial, noise: Trial, clean: Trial, doubt: str | None, note: str | None
+    ) -> Robustness:
+        notes = (*filter(None, (doubt, note)), *best.perturbation.notes)
+        perturbation = replace(
+            best.perturbation,
+            reliable=doubt is None,
+            notes=notes,
+            evaluations=self.problem.evaluations,
+            execution=self.problem.ascent.execution,
+        )
+        curve = (trial for trial in self.tried if trial.perturbation.method != "noise")
+        return Robustness(
+            eps=best.eps if self._succeeds(best) else None,
+            rate=self.rate,
+            perturbation=perturbation,
+            scores=best.scores,
+            noise=noise.scores,
+            clean=clean.scores,
+            curve=tuple(sorted(curve, key=lambda trial: trial.eps)),
+            reliable=doubt is None,
+            notes=notes,
+        )
+
+
+def require_apart(fit: Source, test: Source) -> None:
+    """Refuse test data that is largely fitting data. Real data sets do hold a few duplicates."""
+    seen, tested = _digests(fit), _digests(test)
+    repeated = int(torch.isin(tested, seen).sum())
+    if repeated > len(tested) / 10:
+        raise ValueError(
+            f"{repeated} of {len(tested)} test images are also in the fitting data: a universal "
+            "perturbation must be scored on images that it was not fitted to"
+        )
+
+
+def _digests(source: Source) -> Tensor:
+    """A number for each image in memory, or for the first images of a stream."""
+    digests = []
+    for x, _ in islice(source.batches(), 16 if source.count is None else None):
+        bits = x.flatten(1).float().view(torch.int32)
+        weights = torch.arange(1, bits.shape[1] + 1, device=x.device) ** 2
+        digests.append((bits * weights).sum(1).cpu())
+    return torch.cat(digests)
