@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,20 @@ def write_results(
     }
     write_json(Path(folder) / RESULTS_FILE, results)
     return read_results(folder)
+
+
+def require_free(folder: Path, command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuse a folder that holds another run, or cannot be written. Returns `arguments` as JSON."""
+    recorded = json.loads(json.dumps(arguments, default=str))
+    if (folder / RESULTS_FILE).exists():
+        found = read_results(folder)
+        if (found.get("command"), found.get("arguments", {})) != (command, recorded):
+            raise FileExistsError(f"{folder} holds the results of another run: choose a new folder")
+    elif any(folder.glob("*.safetensors")):
+        raise FileExistsError(f"{folder} holds files of another run: choose a new folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+    return recorded
 
 
 def read_results(path: str | os.PathLike[str]) -> dict[str, Any]:

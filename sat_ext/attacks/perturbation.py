@@ -69,6 +69,11 @@ class Perturbation:
         target = None if self.target is None else self.target.to(device)
         return replace(self, delta=self.delta.to(device), target=target)
 
+    def into(self, space: PixelSpace) -> "Perturbation":
+        """The same change of the pixels, for tensors in another space."""
+        scale = space.span / self.space.span
+        return replace(self, delta=self.delta * scale, eps=self.eps * scale, space=space)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """As safetensors. A crash leaves an earlier file at `path` as it was."""
         from safetensors.torch import save

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 import typer
 
+from sat_ext.cli.demo import demo
 from sat_ext.cli.errors import run_reporting
 from sat_ext.cli.info import info
+from sat_ext.cli.measure import attack, evaluate
 from sat_ext.cli.train import train
 
 app = typer.Typer(
@@ -17,7 +19,7 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (train, info):
+for _command in (demo, train, attack, evaluate, info):
     app.command()(_command)
 
 

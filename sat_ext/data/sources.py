@@ -49,15 +49,18 @@ class Source:
         self._drops_labels = not self.labelled
 
     def batches(self, multiple: int = 1) -> Iterator[Batch]:
-        """Every example once, in order, on the device. Batches are not cut within `multiple`s."""
-        if self._tensors is None:
-            batches: Iterable[Batch] = map(_as_batch, self._read(False))
-        else:
-            batches = [self._tensors]
-        for batch in batches:
+        """Every example once, in order, on the device; all batches but the last in `multiple`s."""
+        reads = map(_as_batch, self._read(False)) if self._tensors is None else [self._tensors]
+        rest: Batch | None = None
+        for batch in reads:
+            batch = batch if rest is None else _joined([rest, batch])
             size = max(self._batch_size(batch[0].shape[1:]) // multiple, 1) * multiple
-            for start in range(0, len(batch[0]), size):
-                yield self._finish(_rows(batch, slice(start, start + size)))
+            whole = len(batch[0]) // multiple * multiple
+            for start in range(0, whole, size):
+                yield self._finish(_rows(batch, slice(start, min(start + size, whole))))
+            rest = _rows(batch, slice(whole, None)) if whole < len(batch[0]) else None
+        if rest is not None:
+            yield self._finish(rest)
 
     def draw(self, count: int) -> Batch:
         """The next `count` examples of an endless run of shuffled passes."""

@@ -14,7 +14,7 @@ _Z95 = 1.959964
 
 @dataclass(frozen=True)
 class Scores:
-    """Fractions of the images, or of the pixels that are not void. None where labels are missing."""
+    """Fractions of the images, or of the pixels that are not void. None without labels."""
 
     images: int
     accuracy: float | None

@@ -1,7 +1,6 @@
 """Scoring the user's own model, unchanged, with or without a perturbation."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -40,13 +39,7 @@ def evaluate(
         if not isinstance(perturbation, Perturbation):
             raise ValueError("give bounds, mean and std to the HeapAdversary, not to evaluate")
         space = PixelSpace.of(bounds or perturbation.space.bounds, mean, std)
-        scale = space.span / perturbation.space.span
-        perturbation = replace(
-            perturbation,
-            delta=perturbation.delta * scale,
-            eps=perturbation.eps * scale,
-            space=space,
-        )
+        perturbation = perturbation.into(space)
     return Scorer(model, data, ignore_index, across_ranks)(perturbation)
 
 

@@ -1,0 +1,38 @@
+"""`sat-ext demo`"""
+
+from pathlib import Path
+
+from sat_ext.cli import options
+from sat_ext.cli.measure import Trials
+from sat_ext.cli.progress import Display, say
+from sat_ext.cli.summary import say_table
+
+
+def demo(
+    out: options.Out = Path("runs/demo"), device: options.Device = None, seed: options.Seed = 0
+) -> None:
+    """Train, attack and harden small models on a built-in sample. It needs no network."""
+    from sat_ext.cli.devices import on_device
+    from sat_ext.demo import classification, run_demo
+    from sat_ext.results import require_free, write_results
+
+    # Any demo may replace another: it takes a minute to have the old one back.
+    require_free(out, "demo", {})
+    chosen = classification()
+    data, entries = chosen.data, []
+    say(f"{data.name}: {len(data.train):,} training and {len(data.test):,} test images")
+    with on_device(device) as where, Display() as display:
+        for entry in run_demo(
+            chosen,
+            out,
+            seed,
+            where,
+            lambda name: lambda at: display.update(f"{name}: training", at.step, at.steps),
+            lambda name: Trials(display, f"{name}: ", lines=False),
+        ):
+            entries.append(entry)
+            write_results(out, "demo", data, entries, seed=seed)
+            say(f"{len(entries)}/{len(chosen.defenses)} {entry['name']}: trained and attacked")
+    say("")
+    say_table(entries)
+    say(f"the models, their perturbations as pictures and the results are in {out}")

@@ -1,0 +1,62 @@
+"""Three small models on the embedded sample: undefended, adversarially trained and shared."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sat_ext.data import Splits, fashion_sample
+from sat_ext.evaluation.assessment import Plan, assess
+from sat_ext.evaluation.robustness import Trial
+from sat_ext.models import load_model, save_model
+from sat_ext.training.loop import Progress
+from sat_ext.training.run import train
+from sat_ext.training.settings import Settings
+
+
+@dataclass(frozen=True)
+class Demo:
+    """The first of `defenses` trains from scratch, and the others fine-tune its model."""
+
+    data: Splits
+    model: str
+    defenses: dict[str, Settings]
+    plan: Plan
+
+
+def classification() -> Demo:
+    base = Settings(defense="none", optimizer="adam", lr=1e-2, epochs=6, flip=False)
+    hardened = replace(base, lr=5e-3, epochs=4, sigma=0.7)
+    defenses = {
+        "undefended": base,
+        "adversarial": replace(hardened, defense="adversarial", eps=16 / 255),
+        "shared": replace(hardened, defense="shared", eps=36 / 255, sharedness=64),
+    }
+    return Demo(fashion_sample(), "small-cnn", defenses, Plan(budget=5000))
+
+
+def run_demo(
+    demo: Demo,
+    out: Path,
+    seed: int,
+    device: torch.device,
+    training: Callable[[str], Callable[[Progress], None]],
+    attacking: Callable[[str], Callable[[str, Trial | None], None]],
+) -> Iterator[dict[str, Any]]:
+    """Yield each model's entry. The last two arguments make progress callbacks from its name."""
+    torch.manual_seed(seed)
+    channels, height, width = demo.data.shape
+    start, description = load_model(
+        demo.model, classes=demo.data.class_names, channels=channels, size=(height, width)
+    )
+    for number, (name, settings) in enumerate(demo.defenses.items()):
+        model = copy.deepcopy(start) if number else start
+        settings = replace(settings, seed=seed)
+        entry = train(model, demo.data, settings, name=name, device=device, progress=training(name))
+        save_model(out / name, model, description)
+        plan = replace(demo.plan, seed=seed)
+        measured = assess(model, demo.data, plan, out=out / name, progress=attacking(name))
+        yield entry | measured | {"folder": name}

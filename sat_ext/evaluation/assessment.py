@@ -1,0 +1,229 @@
+"""Everything that the commands measure of one model, as its entry in `results.json`."""
+
+import io
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sat_ext.attacks.method import Method
+from sat_ext.attacks.perturbation import Perturbation
+from sat_ext.attacks.universal import universal_attack
+from sat_ext.data import Split, Splits
+from sat_ext.evaluation.ladder import pgd_accuracy, risk_ladder
+from sat_ext.evaluation.robustness import Trial, universal_robustness
+from sat_ext.evaluation.scoring import Scorer, evaluate
+from sat_ext.examples import EXAMPLES_FILE, Examples
+from sat_ext.results import write_file
+from sat_ext.runtime import ranks
+from sat_ext.runtime.model import fit_to_labels, infer
+
+PERTURBATION_FILE = "perturbation.safetensors"
+_SHOWN_RADII = 5
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to measure. With neither `eps` nor `perturbation`, the smallest radius is sought."""
+
+    eps: float | None = None
+    """Attack at this one radius."""
+    perturbation: Perturbation | None = None
+    """Score this one, and fit none."""
+    rate: float | None = None
+    method: str | Method = "portfolio"
+    budget: int | None = None
+    target: int | Tensor | None = None
+    mask: Tensor | None = None
+    test_images: int | None = None
+    """To score perturbations on: 2,000, or 100 with dense labels. Clean accuracy uses all."""
+    analyses: bool = True
+    """Whether to add the risk ladder and the accuracy under per-image PGD."""
+    seed: int = 0
+    fast: bool = True
+
+
+def assess(
+    model: nn.Module,
+    data: Splits,
+    plan: Plan = Plan(),  # noqa: B008 (it is frozen)
+    *,
+    out: Path | None = None,
+    progress: Callable[[str, Trial | None], None] = lambda *_: None,
+) -> dict[str, Any]:
+    """Attack `model` on the training split, and score it on the test split.
+
+    `out` gets the perturbation, a picture of it and the examples. `progress` is told what begins,
+    or which trial has ended. Under `torch.distributed` every rank makes the same call.
+    """
+    with torch.random.fork_rng(range(torch.cuda.device_count()) if _on_gpu(model) else []):
+        torch.manual_seed(plan.seed + ranks.rank())
+        return _Assessment(model, data, plan, progress).run(out)
+
+
+def _on_gpu(model: nn.Module) -> bool:
+    return any(parameter.is_cuda for parameter in model.parameters())
+
+
+class _Assessment:
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Splits,
+        plan: Plan,
+        progress: Callable[[str, Trial | None], None],
+    ) -> None:
+        self.model, self.data, self.plan, self.progress = model, data, plan, progress
+        self.test = _spread(data.test, plan.test_images or (100 if data.dense else 2000))
+        self.scorer = Scorer(model, self.test, None, across_ranks=True)
+        self.common: dict[str, Any] = {"mask": plan.mask, "across_ranks": True, "fast": plan.fast}
+        self.attack = self.common | {
+            "method": plan.method,
+            "budget": plan.budget,
+            "target": plan.target,
+        }
+
+    def run(self, out: Path | None) -> dict[str, Any]:
+        plan, started = self.plan, time.monotonic()
+        self.progress("attacking", None)
+        entry: dict[str, Any] = {"eps_uni": None}
+        if plan.perturbation is not None:
+            curve = [best := self._scored(plan.perturbation)]
+        elif plan.eps is not None:
+            curve = [best := self._fitted(plan.eps)]
+        else:
+            found = universal_robustness(
+                self.model,
+                self.data.train,
+                self.test,
+                plan.rate,
+                progress=lambda trial: self.progress("attacking", trial),
+                **self.attack,
+            )
+            best, curve = Trial(found.perturbation, found.scores), list(found.curve)
+            entry = {"eps_uni": found.eps, "rate": found.rate}
+        seconds, perturbation = time.monotonic() - started, best.perturbation
+        if out is not None and ranks.rank() == 0:  # Before anything else can fail.
+            perturbation.save(out / PERTURBATION_FILE)
+
+        if plan.analyses and best.eps > 0:
+            self.progress("analysing", None)
+            # At the radius that was sought the ladder would be full from its first rung.
+            analysed = best
+            if "rate" in entry:
+                curve.append(analysed := self._fitted(best.eps / 2))
+            entry |= self._analyses(analysed.perturbation)
+        curve.sort(key=lambda trial: trial.eps)
+
+        self.progress("scoring", None)
+        clean = evaluate(self.model, self.data.test, across_ranks=True)
+        entry["attack"] = {
+            "method": perturbation.method,
+            "eps": best.eps,
+            "targeted": perturbation.target is not None,
+            "reliable": perturbation.reliable,
+            "notes": perturbation.notes,
+            "evaluations": perturbation.evaluations,
+            "execution": perturbation.execution and str(perturbation.execution),
+            "seconds": round(seconds, 2),
+            "scores": best.scores.to_json(),
+            "clean": self.scorer(_scaled(perturbation, 0.0, perturbation.delta)).to_json(),
+            "noise_rate": self._noise_rate(perturbation),
+            "curve": [self._point(trial) for trial in curve],
+        }
+        if out is not None and ranks.rank() == 0:
+            self._examples(best, curve).save(out / EXAMPLES_FILE)
+            write_file(out / "perturbation.png", picture(perturbation))
+        iou = {"mean_iou": clean.mean_iou, "class_iou": clean.class_iou} if self.data.dense else {}
+        return {"accuracy": clean.accuracy, **iou, **entry}
+
+    def _fitted(self, eps: float) -> Trial:
+        return self._scored(universal_attack(self.model, self.data.train, eps, **self.attack))
+
+    def _scored(self, perturbation: Perturbation) -> Trial:
+        scores = self.scorer(perturbation)
+        return Trial(replace(perturbation, scores=scores.to_json()), scores)
+
+    def _point(self, trial: Trial) -> dict[str, Any]:
+        return {
+            "eps": trial.eps,
+            "rate": trial.scores.success_rate,
+            "interval": trial.scores.interval,
+            "noise_rate": self._noise_rate(trial.perturbation),
+        }
+
+    def _noise_rate(self, like: Perturbation) -> float:
+        """One pattern of signs at every radius, so that the control's curve is smooth."""
+        generator = torch.Generator().manual_seed(self.plan.seed)
+        signs = torch.randint(2, like.delta.shape, generator=generator) * 2.0 - 1
+        if self.plan.mask is not None:
+            signs = (signs * self.plan.mask.cpu()).view_as(signs)
+        return self.scorer(_scaled(like, like.eps, signs)).success_rate
+
+    def _analyses(self, perturbation: Perturbation) -> dict[str, Any]:
+        # Both attack every image many times, so the larger the images, the fewer of them.
+        fitting = max((1 << 22) // perturbation.delta.numel(), 2)
+        batch_size = min(1 << fitting.bit_length() - 1, 4 if self.data.dense else 64)
+        few = _spread(self.test, batch_size * ranks.world_size() * (2 if fitting > 128 else 1))
+        rungs = risk_ladder(self.model, few, perturbation, batch_size=batch_size, **self.common)
+        both = {"eps": perturbation.eps, "images": len(few)}
+        ladder = [{"sharedness": sharedness, "rate": rate} for sharedness, rate in rungs.items()]
+        accuracy = pgd_accuracy(self.model, few, perturbation.eps, **self.common)
+        return {"ladder": both | {"rungs": ladder}, "pgd": both | {"accuracy": accuracy}}
+
+    def _examples(self, best: Trial, curve: list[Trial]) -> Examples:
+        few = _spread(self.test, 3 if self.data.dense else 8)
+        images, labels = map(torch.stack, zip(*map(few.read, range(len(few))), strict=True))
+        perturbation = best.perturbation.to("cpu")
+        perturbed = perturbation(images)
+        size = images.shape[2:] if self.data.dense else ()
+
+        def predicted(pixels: Tensor) -> Any:
+            logits = fit_to_labels(infer(self.model, pixels / 255), size)
+            return logits.argmax(1).int().cpu().numpy()
+
+        # Radii crowd around the result, so take the nearest to each of a few spread-out ones.
+        wanted = [best.eps * 2.0**power for power in range(2 - _SHOWN_RADII, 2)]
+        tried = [*curve, best]
+        shown = {(t := min(tried, key=lambda t: abs(t.eps - eps))).eps: t for eps in wanted}
+        target = perturbation.target
+        return Examples(
+            images=images.numpy(),
+            perturbed=perturbed.numpy(),
+            clean_predictions=predicted(images),
+            predictions=predicted(perturbed),
+            delta=perturbation.delta.half().numpy(),
+            radii=np.array(list(shown)),
+            deltas=torch.stack([t.perturbation.delta.cpu() for t in shown.values()]).half().numpy(),
+            labels=labels.int().numpy() if self.data.labelled else None,
+            target=None if target is None else target.int().numpy(),
+        )
+
+
+def picture(perturbation: Perturbation) -> bytes:
+    """A PNG of the perturbation on mid-grey: not amplified, and small ones enlarged."""
+    from PIL import Image
+
+    channels, height, width = perturbation.delta.shape
+    grey = torch.full((channels, height, width), 128, dtype=torch.uint8)
+    pixels = perturbation(grey)[: 3 if channels >= 3 else 1].permute(1, 2, 0).squeeze(2)
+    zoom = max(256 // max(height, width), 1)
+    image = Image.fromarray(pixels.numpy())
+    buffer = io.BytesIO()
+    image.resize((width * zoom, height * zoom), Image.Resampling.NEAREST).save(buffer, "png")
+    return buffer.getvalue()
+
+
+def _scaled(like: Perturbation, eps: float, direction: Tensor) -> Perturbation:
+    return replace(like, eps=eps, delta=direction * eps)
+
+
+def _spread(split: Split, count: int) -> Split:
+    """Evenly through the split, which may be sorted by class."""
+    count = min(count, len(split))
+    return split.subset(torch.arange(count) * len(split) // count)

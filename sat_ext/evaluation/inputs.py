@@ -1,0 +1,75 @@
+"""Loading a model, data and an attack's aim, by name, so that they fit each other."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sat_ext.attacks.perturbation import Perturbation
+from sat_ext.data import Splits, display_names, load_data
+from sat_ext.data.classes import find_names
+from sat_ext.data.images import fit_mask, read_image, read_mask
+from sat_ext.evaluation.assessment import Plan
+from sat_ext.models import Model, describe_model, load_model
+from sat_ext.runtime.pixels import PixelSpace
+
+
+def load_for_attack(
+    data: str,
+    model: str,
+    weights: Path | None = None,
+    *,
+    size: tuple[int, int] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    target: str | None = None,
+    mask: Path | None = None,
+    perturbation: Path | None = None,
+    **options: Any,
+) -> tuple[Model, Splits, Plan]:
+    """The model decides the classes and the image size. `options` go to `Plan` or `load_data`."""
+    planned = {f.name: options.pop(f.name) for f in fields(Plan) if f.name in options}
+    saved = None if perturbation is None else Perturbation.load(perturbation).into(PixelSpace())
+    if saved is not None and (target is not None or mask is not None):
+        raise ValueError("a saved perturbation brings its own target and mask")
+    known = describe_model(model, weights)
+    network, about = load_model(model, weights, mean=mean, std=std, channels=known.channels)
+    if not about.trained:
+        raise ValueError(f"{model} is untrained: give its weights, or a trained run's folder")
+    splits = load_data(
+        data, classes=about.labels, size=size or about.size, channels=about.channels, **options
+    )
+    return (
+        network,
+        splits,
+        Plan(
+            perturbation=saved,
+            target=None if target is None else read_target(target, splits),
+            mask=None if mask is None else _read_area(mask, splits),
+            **planned,
+        ),
+    )
+
+
+def read_target(text: str, data: Splits) -> int | Tensor:
+    """A class by its name or else its number, or a scene from a mask image."""
+    for names in (data.class_names, display_names(data.class_names)):
+        if (index := find_names([text], names)[0]) is not None:
+            return index
+    if text.isdecimal():
+        return int(text)
+    if not Path(text).is_file():
+        some = ", ".join(display_names(data.class_names[:5]))
+        raise ValueError(f"target {text!r} is neither a file nor a class such as {some}")
+    scene = fit_mask(read_mask(Path(text)), data.shape).long()
+    # Data sets mark void with the number after their last class, as CamVid does, or with 255.
+    return scene.masked_fill(scene == data.classes, data.void)
+
+
+def _read_area(path: Path, data: Splits) -> Tensor:
+    white = np.asarray(read_image(path).convert("L")) > 127
+    return fit_mask(white.astype(np.uint8), data.shape).to(torch.bool)
