@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,9 @@ def on_device(name: str | None) -> Iterator[torch.device]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield device
         return
+    # DDP imports this, and its default arguments would then hold the group for ever. The group's
+    # threads would outlive the interpreter, and now and then abort a finished process.
+    import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     yield device
     # Not after an error, when the other ranks may never come: torchrun ends them.

@@ -84,7 +84,7 @@ def train(
     seed: options.Seed = Settings.seed,
 ) -> None:
     """Train a model, or harden a trained one. The same command resumes a run that was stopped."""
-    given = locals() | {"milestones": milestones or ()}
+    given: dict[str, Any] = locals() | {"milestones": milestones or ()}
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
 
     from sat_ext.cli.devices import on_device

@@ -100,7 +100,8 @@ class RunFolder:
 
     def _read(self) -> tuple[Position, dict[str, Tensor]]:
         path = self.path / CHECKPOINT_FILE
-        position, state = Position(), {}
+        position = Position()
+        state: dict[str, Tensor] = {}
         if path.exists():
             identity, position, state = _read_checkpoint(path)
             if differing := [k for k, v in self._identity.items() if identity.get(k) != v]:

@@ -4,9 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from sat_ext import ops
+from sat_ext.attacks.deepfool import DeepFool
 from sat_ext.attacks.heap import HeapAdversary
+from sat_ext.attacks.method import Hints
+from sat_ext.attacks.problem import Problem
 from sat_ext.data import Splits
 from sat_ext.runtime import ranks
+from sat_ext.runtime.pixels import PixelSpace
 from sat_ext.training.settings import Settings
 
 
@@ -92,20 +96,16 @@ class Pool(Defense):
         self.state = {"pool": pool, "filled": pool.new_zeros((), dtype=torch.int64)}
 
     def before_epoch(self, epoch: int) -> None:
-        from sat_ext.attacks.universal import universal_attack
-
         if epoch % self._epochs:
             return
+        attack = DeepFool(passes=self.settings.pool_passes)
         first = epoch // self._epochs % self._rounds_kept * self._size
         for slot in range(first, first + self._size):
             chosen = torch.randperm(len(self.data.train))[: self.settings.pool_images]
-            found = universal_attack(
-                self.model,
-                self.data.train.subset(chosen),
-                self.eps,
-                method="deepfool",
-            )
-            self.state["pool"][slot] = ranks.from_first_rank(found.delta.to(self.device))
+            images = self.data.train.subset(chosen)
+            problem = Problem(self.model, images, PixelSpace(), fast=self.settings.fast)
+            found = attack.fit(problem, problem.radii([self.eps]), Hints())
+            self.state["pool"][slot] = ranks.from_first_rank(found[0])
         self.state["filled"].fill_(first + self._size)
 
     def perturb(self, x: Tensor, y: Tensor) -> Tensor:

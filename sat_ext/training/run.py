@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from sat_ext.data import Augment, Loader, Split, Splits
+from sat_ext.evaluation.scoring import evaluate
 from sat_ext.models import Description, Model, Normalize, save_model
 from sat_ext.results import write_results
 from sat_ext.runtime import ranks
-from sat_ext.runtime.model import fit_to_labels, infer, unwrap
+from sat_ext.runtime.model import unwrap
 from sat_ext.training.checkpoint import Position, RunFolder, identify
 from sat_ext.training.defenses import DEFENSES
 from sat_ext.training.loop import Loop, Progress
@@ -74,7 +75,8 @@ def train(
             save(folder.path / f"round-{rounds}")
         return _score(model, watched)
 
-    with folder.open() if folder else nullcontext((Position(), {})) as (position, state):
+    opened: Any = folder.open() if folder else nullcontext((Position(), {}))
+    with opened as (position, state):
         with _training(model, device):
             step, loader = prepare_step(model, data, settings, device)
             if state:
@@ -154,8 +156,6 @@ def _described(
 
 
 def _score(model: nn.Module, split: Split) -> dict[str, Any]:
-    right = count = 0
-    for x, y in torch.utils.data.DataLoader(split, 128):
-        right += int((fit_to_labels(infer(model, x), y.shape[1:]).argmax(1).cpu() == y).sum())
-        count += int((y != 255).sum())
-    return {"accuracy": right / count}
+    scores = evaluate(model, split, across_ranks=True)
+    dense = split.read(0)[1].ndim > 0
+    return {"accuracy": scores.accuracy} | ({"mean_iou": scores.mean_iou} if dense else {})

@@ -97,8 +97,9 @@ class Settings:
             self._require_number(name, int, 0, 2**63 - 1, "a whole number of at least 0")
         for name in ("eps", "step_size"):
             self._require_number(name, float, 0, 1, "in [0, 1], such as 8/255 for 8 grey levels")
-        for name in ("sigma", "momentum", "label_smoothing"):
+        for name in ("sigma", "label_smoothing"):
             self._require_number(name, float, 0, 1, "between 0 and 1")
+        self._require_number("momentum", float, 0, 1 - 1e-9, "at least 0 and below 1")
         self._require_number("weight_decay", float, 0, 1e30, "zero or positive")
         self._require_number("lr", float, 1e-30, 1e30, "positive")
         for name in ("fine_tune", "flip", "fast"):

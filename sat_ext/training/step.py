@@ -1,5 +1,9 @@
 """One update of the weights, and the state that it changes."""
 
+import weakref
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -34,14 +38,15 @@ class Step:
             label_smoothing=settings.label_smoothing,
             across_ranks=True,
         )
-        self.replayer = Replayer(self._update)
-        self._run = self._update if spread or mode.draws_on_host else self.replayer
-        if not settings.fast:
-            self._run = self._update
+        # Through a proxy, so that the graph's memory is freed with this object and not at some
+        # later collection.
+        proxy: Any = weakref.proxy(self)
+        self.replayer = Replayer(partial(Step._update, proxy))
+        self._replays = settings.fast and not spread and not mode.draws_on_host
 
     def __call__(self, x: Tensor, y: Tensor, lr: float) -> Tensor:
         self._lr.fill_(lr)
-        return self._run(x, y)[0]
+        return (self.replayer if self._replays else self._update)(x, y)[0]
 
     def _update(self, x: Tensor, y: Tensor) -> Tensors:
         with torch.enable_grad(), autocast(x.device, self.mode.bf16):

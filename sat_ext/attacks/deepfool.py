@@ -1,0 +1,156 @@
+"""The first universal attack (Moosavi-Dezfooli et al. 2017), on a batch of images at a time."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from sat_ext import ops
+from sat_ext.attacks.method import Hints, Method
+from sat_ext.attacks.problem import Problem
+from sat_ext.runtime.model import evaluating
+from sat_ext.runtime.networks import Network
+
+_CHECKED_IMAGES = 1024
+_STREAMED_PASS = 10_000
+_GRADIENT_ELEMENTS = 1 << 24
+
+
+@dataclass(frozen=True)
+class DeepFool(Method):
+    """For each image not yet fooled, add the shortest step that fools it, and project.
+
+    The published attack takes one image at a time. Here the steps of a batch are found together,
+    from the same perturbation, and summed; `batch_size=1` takes them in turn.
+    """
+
+    name: ClassVar[str] = "deepfool"
+    scale_free: ClassVar[bool] = True
+
+    rate: float = 0.8
+    """Stop once this share of the fitting images is fooled."""
+    passes: int = 5
+    """Or after this many passes over them, with the best perturbation that was checked."""
+    batch_size: int = 16
+    candidates: int = 10
+    """How many of an image's top classes are looked at, its own included."""
+    iterations: int = 10
+    overshoot: float = 0.02
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, least in (("passes", 1), ("batch_size", 1), ("candidates", 2), ("iterations", 1)):
+            if not isinstance(value := getattr(self, name), int) or value < least:
+                raise ValueError(f"{name} must be a whole number of at least {least}, not {value}")
+        if not (0 < self.rate <= 1 and self.overshoot >= 0):
+            raise ValueError("rate must lie in (0, 1], and overshoot must not be negative")
+
+    def fit(self, problem: Problem, eps: Tensor, hints: Hints) -> Tensor:
+        if problem.dense or problem.target is not None:
+            raise ValueError("deepfool attacks classification only, and takes no target")
+        if not eps.any():
+            return problem.zeros.clone()
+        with evaluating(problem.model, eps.device):
+            network = problem.ascent._current(problem.sample)
+            network.refresh()
+            return self._search(_Boundaries(problem, network, eps > 0), eps)
+
+    def _search(self, boundaries: "_Boundaries", eps: Tensor) -> Tensor:
+        problem = boundaries.problem
+        images = problem.source.count or _STREAMED_PASS
+        images = int(problem.agreed(torch.tensor(images, device=eps.device)))
+        fitting = _GRADIENT_ELEMENTS // (problem.zeros.numel() * self.candidates)
+        batch = max(min(self.batch_size // problem.world, fitting, images), 1)
+        per_pass, checked = math.ceil(images / batch), min(images, _CHECKED_IMAGES)
+        limit = problem.evaluations + (self.budget or math.inf)
+
+        delta, best, best_rate = problem.zeros.clone(), problem.zeros.clone(), -1.0
+        recent = 0.0
+        for done in range(1, self.passes * per_pass + 1):
+            x, y = problem.draw(batch)
+            x = problem.space.perturb(x, delta, len(x))
+            logits = boundaries.logits(x)
+            held = logits.argmax(1) == y
+            classes = logits[held].topk(min(self.candidates, problem.classes)).indices
+            steps, gradients = self._steps(boundaries, x[held].to(delta.dtype), classes)
+            delta += problem.summed(steps.sum(0, keepdim=True))
+            ops.linf_clip_(delta, eps)
+
+            counts = torch.tensor([gradients, int(held.sum())], device=eps.device)
+            gradients, unfooled = problem.summed(counts).tolist()
+            problem.evaluations += gradients
+            # The batches show for free when a proper check is worth its cost.
+            fooled = 1 - unfooled / (batch * problem.world)
+            recent += (fooled - recent) * min(batch * problem.world / 64, 1)
+            spent = problem.evaluations >= limit
+            if recent >= self.rate or done % per_pass == 0 or spent:
+                recent = boundaries.fooled(delta, checked)
+                if recent > best_rate:
+                    best, best_rate = delta.clone(), recent
+                if recent >= self.rate or spent:
+                    break
+        return best
+
+    def _steps(self, boundaries: "_Boundaries", x: Tensor, classes: Tensor) -> tuple[Tensor, int]:
+        """Each image's step out of `classes[:, 0]`, zero if none was found, and their cost."""
+        steps, gradients = torch.zeros_like(x), 0
+        active = torch.arange(len(x), device=x.device)
+        for _ in range(self.iterations):
+            if len(active) == 0:
+                break
+            own = classes[active]
+            steps[active] += (1 + self.overshoot) * boundaries.nearest((x + steps)[active], own)
+            gradients += own[:, 1:].numel()
+            logits = boundaries.logits((x + steps)[active])
+            # A tie counts as crossed, since no step leads on from it and bf16 has many.
+            others = logits.scatter(1, own[:, :1], -math.inf).amax(1)
+            active = active[~(others >= logits.gather(1, own[:, :1])[:, 0])]
+        steps[active] = 0
+        return steps, gradients
+
+
+class _Boundaries:
+    """The model's decision boundaries, as seen by a perturbation that moves only where `free`."""
+
+    def __init__(self, problem: Problem, network: Network, free: Tensor) -> None:
+        self.problem, self._network, self._free = problem, network, free
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self._linear(self._network.logits(x))
+
+    def fooled(self, delta: Tensor, images: int) -> float:
+        """The share that `delta` fools among the next `images` fitting images."""
+        wrong, size = delta.new_zeros(()), max((1 << 20) // delta.numel(), 1)
+        for first in range(0, images, size):
+            x, y = self.problem.draw(min(size, images - first))
+            wrong += (
+                self.logits(self.problem.space.perturb(x, delta, len(x))).argmax(1) != y
+            ).sum()
+        return float(self.problem.summed(wrong)) / (images * self.problem.world)
+
+    def nearest(self, x: Tensor, classes: Tensor) -> Tensor:
+        """The l2 step to the nearest linearised boundary between `classes[:, 0]` and another."""
+        gaps, rivals = [], classes.shape[1] - 1
+
+        def pull(logits: Tensor, own: Tensor, rival: Tensor) -> tuple[Tensor, Tensor]:
+            logits = self._linear(logits)
+            gap = logits.gather(1, rival) - logits.gather(1, own)
+            gaps.append(gap.detach())
+            return gap, torch.ones_like(gap)
+
+        # One copy of an image for each rival, so that a single pass gives all the normals.
+        copies, own = (t.repeat_interleave(rivals, 0) for t in (x, classes[:, :1]))
+        normals, _ = self._network.gradient(copies, (own, classes[:, 1:].reshape(-1, 1)), pull)
+        normals = normals.to(x.dtype) * self._free
+        lengths = torch.linalg.vector_norm(normals, dim=tuple(range(1, x.ndim)))
+        distances = (torch.cat(gaps)[:, 0].abs() / lengths).nan_to_num(math.inf, math.inf)
+        distance, rival = distances.view(len(x), rivals).min(1)
+        rows = torch.arange(len(x), device=x.device) * rivals + rival
+        scale = (distance / lengths[rows]).view(-1, *[1] * (x.ndim - 1))
+        return (normals[rows] * scale).nan_to_num(0, 0, 0)  # No gradient, no step.
+
+    def _linear(self, output: Tensor) -> Tensor:
+        output = output.flatten(1).to(self.problem.zeros.dtype)
+        return output.clamp_min(1e-37).log() if self.problem.margin.probabilities else output
