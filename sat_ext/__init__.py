@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from sat_ext.attacks.heap import HeapAdversary as HeapAdversary
     from sat_ext.attacks.perturbation import Perturbation as Perturbation
     from sat_ext.attacks.universal import universal_attack as universal_attack
+    from sat_ext.evaluation.ladder import pgd_accuracy as pgd_accuracy
+    from sat_ext.evaluation.ladder import risk_ladder as risk_ladder
     from sat_ext.evaluation.robustness import universal_robustness as universal_robustness
     from sat_ext.evaluation.scoring import evaluate as evaluate
     from sat_ext.training.loss import SharedAdversarialLoss as SharedAdversarialLoss
@@ -18,6 +20,8 @@ _HOMES = {
     "HeapAdversary": "attacks.heap",
     "Perturbation": "attacks.perturbation",
     "SharedAdversarialLoss": "training.loss",
+    "pgd_accuracy": "evaluation.ladder",
+    "risk_ladder": "evaluation.ladder",
     "evaluate": "evaluation.scoring",
     "train": "training.run",
     "universal_attack": "attacks.universal",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -145,20 +145,20 @@ def _reader(
     if isinstance(data, Iterator):
         raise TypeError("the data is an iterator, which runs out: pass a Dataset or a DataLoader")
     if isinstance(data, IterableDataset):
-        return lambda _: DataLoader(data)
+        return lambda _: islice(DataLoader(data), mine.start, None, mine.step)
     if isinstance(data, Dataset) and isinstance(data, Sized):
         indices = list(range(len(data)))[mine]
         size = batch_size(_as_batch(data[0], single=True)[0].shape) if indices else 1
         options: dict[str, Any] = {"dataset": data, "batch_size": size}
-    elif isinstance(data, DataLoader) and data.batch_size and isinstance(data.dataset, Sized):
-        if isinstance(data.dataset, IterableDataset):
+    elif isinstance(data, DataLoader):  # Under several ranks, its sampler does the sharding.
+        if not data.batch_size or isinstance(data.dataset, IterableDataset):
             return lambda _: data
         # Rebuilt around the same examples, so that `drop_last` loses none and a draw is shuffled.
         indices = list(data.sampler)
         names = ("dataset", "batch_size", "collate_fn", "num_workers", "worker_init_fn")
         options = {name: getattr(data, name) for name in names}
     elif isinstance(data, Iterable) and not isinstance(data, str | Mapping):
-        return lambda _: data
+        return lambda _: islice(data, mine.start, None, mine.step)
     else:
         raise TypeError(
             f"data must be (x, y), a Dataset or a DataLoader, not {type(data).__name__}"

@@ -51,7 +51,7 @@ class Plan:
 def assess(
     model: nn.Module,
     data: Splits,
-    plan: Plan = Plan(),  # noqa: B008 (it is frozen)
+    plan: Plan = Plan(),
     *,
     out: Path | None = None,
     progress: Callable[[str, Trial | None], None] = lambda *_: None,

@@ -19,7 +19,6 @@ from sat_ext.evaluation.scores import Scores
 from sat_ext.evaluation.scoring import Scorer
 from sat_ext.runtime.pixels import PixelSpace, Statistic
 
-# Below this many input elements a step, a GPU has room to attack three radii at once.
 _IDLE_ELEMENTS = 1 << 18
 
 
@@ -132,8 +131,7 @@ class _Trials:
         if isinstance(self.method, Portfolio):
             search.persistent(self._attack, span)
         else:
-            idle = not problem.zeros.is_cpu and 16 * problem.zeros.numel() <= _IDLE_ELEMENTS
-            search.bisect(self._attack, span, 2 if idle and isinstance(self.method, Spgd) else 1)
+            search.bisect(self._attack, span, _depth(problem, self.method))
         best = self._best()
         noise = self._noise(best.eps)
         if self._succeeds(noise):
@@ -211,6 +209,12 @@ class _Trials:
             reliable=doubt is None,
             notes=notes,
         )
+
+
+def _depth(problem: Problem, method: Method) -> int:
+    """Halvings at a time. Small batches leave a GPU idle, so S-PGD then takes three radii at once."""
+    small = 16 * problem.zeros.numel() <= _IDLE_ELEMENTS
+    return 2 if isinstance(method, Spgd) and small and not problem.zeros.is_cpu else 1
 
 
 def require_apart(fit: Source, test: Source) -> None:

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from sat_ext import Perturbation
+from sat_ext.attacks import perturbation
+from sat_ext.runtime.pixels import PixelSpace
+
+
+def made(eps=8 / 255, **more):
+    return Perturbation(eps * (3 * torch.rand(3, 6, 6) - 1.5).clamp(-1, 1), eps, **more)
+
+
+def test_a_file_holds_all_of_it(tmp_path):
+    space = PixelSpace.of((0, 1), (0.1, 0.2, 0.3), 0.5)
+    facts = {"space": space, "method": "spgd", "scores": {"error_rate": 1 / 3, "iou": [None]}}
+    facts |= {"reliable": False, "notes": ("Ünreliable",), "evaluations": 7}
+    saved = made(target=torch.randint(5, (6, 6)), **facts)
+    saved.save(tmp_path / "new" / "uap.safetensors")
+    loaded = Perturbation.load(tmp_path / "new" / "uap.safetensors")
+    assert torch.equal(loaded.delta, saved.delta) and torch.equal(loaded.target, saved.target)
+    assert loaded.eps == 8 / 255 and {name: getattr(loaded, name) for name in facts} == facts
+
+
+def test_other_files_are_refused(tmp_path, monkeypatch):
+    path = tmp_path / "uap.safetensors"
+    save_file({"delta": torch.zeros(1)}, path)
+    with pytest.raises(ValueError, match="not a perturbation"):
+        Perturbation.load(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(perturbation, "FORMAT_VERSION", 2)
+        made().save(path)
+    with pytest.raises(ValueError, match="version 2"):
+        Perturbation.load(path)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="damaged"):
+        Perturbation.load(path)
+
+
+def test_applies_to_a_batch_or_one_image(device):
+    uap, x = made(), torch.rand(4, 3, 6, 6, device=device)
+    expected = (x + uap.delta.to(device)).clamp(0, 1)
+    assert torch.equal(uap(x), expected) and torch.equal(uap(x[1]), expected[1])
+    with pytest.raises(ValueError, match=r"\[3, 6, 6\] does not fit images of \[4, 1, 6, 6\]"):
+        uap(x[:, :1])
+    with pytest.raises(ValueError, match="mean= and std="):
+        uap(x * 4 - 2)
+
+
+@pytest.mark.parametrize(("levels", "most"), [(8, 8), (7.9, 7)])
+def test_bytes_are_rounded_and_never_leave_the_ball(levels, most):
+    uap, x = made(levels / 255), torch.randint(256, (50, 3, 6, 6), dtype=torch.uint8)
+    change = uap(x).int() - x.int()
+    assert change.abs().max() == most
+    exact = (uap(x / 255) - x / 255) * 255
+    assert (change - exact.clamp(-most, most)).abs().max() <= 0.501
+
+
+def test_is_a_torchvision_transform():
+    transforms = pytest.importorskip("torchvision.transforms.v2")
+    uap, pixels = made(), torch.randint(256, (3, 6, 6), dtype=torch.uint8)
+    picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())
+    assert np.array_equal(np.array(uap(picture)), uap(pixels).permute(1, 2, 0))
+    floats = [transforms.ToImage(), transforms.ToDtype(torch.float32, scale=True)]
+    image, label = transforms.Compose([*floats, uap])(picture, 3)
+    torch.testing.assert_close(image, (pixels / 255 + uap.delta).clamp(0, 1))
+    assert label == 3

@@ -1,0 +1,111 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from sat_ext import Perturbation
+from sat_ext.cli import main
+from sat_ext.data import fashion_sample
+from sat_ext.examples import Examples
+from sat_ext.models import Description, Model, Normalize, save_model
+
+from ..toys import fashion
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder, names = tmp_path_factory.mktemp("run"), fashion_sample().class_names
+    description = Description("small-cnn:8", 10, names, 1, size=(28, 28), trained=True)
+    save_model(folder, Model(Normalize([0.0], [1.0]), fashion()[0]), description)
+    return folder
+
+
+def line(command, run, out, *more):
+    return [
+        command,
+        *f"--data fashion-sample --model {run} --out {out} --budget 600".split(),
+        *more,
+    ]
+
+
+def entry(out):
+    return json.loads((out / "results.json").read_text())["models"][0]
+
+
+def predictions(out):
+    x, y = fashion_sample().test.tensors()
+    delta = Perturbation.load(out / "perturbation.safetensors").delta
+    return fashion()[0]((x + delta).clamp(0, 1)).argmax(1), y
+
+
+def test_evaluate_saves_the_proof_of_its_radius(run, tmp_path, capsys):
+    assert main(line("evaluate", run, tmp_path, "--rate", "0.6")) == 0
+    found, (predicted, y) = entry(tmp_path), predictions(tmp_path)
+    error = (predicted != y).float().mean().item()
+    assert error >= 0.6 and found["attack"]["scores"]["error_rate"] == pytest.approx(
+        error, abs=1e-3
+    )
+    assert f"{found['eps_uni'] * 255:.3g} grey levels" in capsys.readouterr().out
+    assert found["pgd"]["accuracy"] < 1 - found["ladder"]["rungs"][-1]["rate"]
+    examples = Examples.load(tmp_path / "examples.safetensors")
+    assert (
+        0 < np.abs(examples.perturbed.astype(int) - examples.images).max() <= found["eps_uni"] * 255
+    )
+
+    again = tmp_path / "again"
+    saved = str(tmp_path / "perturbation.safetensors")
+    assert main(line("evaluate", run, again, "--perturbation", saved, "--no-analyses")) == 0
+    assert entry(again)["attack"]["scores"] == found["attack"]["scores"]
+
+
+def test_attack_takes_a_named_target_and_a_mask(run, tmp_path):
+    mask = np.zeros((56, 56), np.uint8)
+    mask[:28] = 255
+    Image.fromarray(mask).save(tmp_path / "mask.png")
+    aim = f"--eps 128/255 --target bag --mask {tmp_path / 'mask.png'}".split()
+    assert main(line("attack", run, tmp_path, *aim)) == 0
+    assert (predictions(tmp_path)[0] == 8).float().mean() > 0.8
+    picture = np.array(Image.open(tmp_path / "perturbation.png"))
+    assert (picture[126:] == 128).all() and (picture[:126] != 128).any()
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        ("--eps 10", "10/255"),
+        ("--eps 0.1 --target hat", "'hat' is neither a file nor a class"),
+        ("--eps 0.1 --target 10", "target 10"),
+        ("--eps 0.1 --model small-cnn", "untrained"),
+        ("--eps 0.1 --mask none.png", "none.png"),
+    ],
+)
+def test_a_mistake_is_one_line(run, tmp_path, capsys, more, words):
+    assert main(line("attack", run, tmp_path, *more.split())) != 0
+    error = capsys.readouterr().err
+    assert words in error and error.count("\n") == 1
+
+
+def test_another_runs_folder_is_refused(run, tmp_path, capsys):
+    assert main(line("attack", run, tmp_path, "--eps", "0.1")) == 0
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+    for out in (tmp_path, run):
+        assert main(line("attack", run, out, "--eps", "0.2")) == 1
+        assert "another run" in capsys.readouterr().err
+    assert all((tmp_path / name).read_bytes() == contents for name, contents in before.items())
+
+
+def test_two_ranks_share_the_data(run, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = line("evaluate", run, tmp_path, "--rate", "0.6", "--device", "cpu")
+    subprocess.run([*torchrun, *loopback, "-m", "sat_ext", *command], check=True, timeout=300)
+    scores, (predicted, y) = entry(tmp_path)["attack"]["scores"], predictions(tmp_path)
+    assert scores["images"] == 2000 and scores["error_rate"] >= 0.6
+    assert scores["error_rate"] == pytest.approx((predicted != y).float().mean().item(), abs=1e-3)
+    assert scores["predicted"] == pytest.approx(
+        torch.bincount(predicted, minlength=10).tolist(), abs=2
+    )
