@@ -5,6 +5,7 @@
 #include <atomic>
 #include <memory>
 
+#include "cpu/stream.h"
 #include "cpu/threads.h"
 #include "cpu/tile.h"
 
@@ -77,7 +78,7 @@ class LossWorker {
   void operator()(Tile tile) {
     load_logits(tile);
     pick_labels(tile);
-    across_classes_ ? reduce_each_pixel(tile.size) : reduce_planes(tile.size);
+    across_classes_ ? reduce_each_pixel(tile.size) : reduce_planes(tile);
     finish(tile);
     if (plan_.grad.data) write_gradient(tile);
   }
@@ -108,7 +109,9 @@ class LossWorker {
   }
 
   // Both reductions leave exp(z - max) in place of z.
-  void reduce_planes(int64_t n) {
+  void reduce_planes(Tile tile) {
+    const int64_t n = tile.size, next = plan_.logits.index(tile.row, tile.begin + n);
+    const int64_t plane = plan_.logits_class_stride == 1 ? n : plan_.logits_class_stride;
     convert_n(max_, z_, n);
     for (int c = 1; c < plan_.classes; ++c) {
       simd_for(n,
@@ -116,6 +119,8 @@ class LossWorker {
     }
     simd_for(n, [this](int64_t i) { others_[i] = spread_[i] = 0; });
     for (int c = 0; c < plan_.classes; ++c) {
+      // The next tile arrives while this loop is busy with exp.
+      prefetch(static_cast<const T*>(plan_.logits.data), next + c * plane, n);
       simd_for(n, [this, c, z = z_ + c * class_step_, weight = weight_[c]](int64_t i) {
         const A below = z[i] - max_[i], e = exp_nonpositive(below);
         z[i] = e;

@@ -4,144 +4,205 @@
 
 #include <numeric>
 
+#include "cpu/stream.h"
 #include "cpu/threads.h"
 #include "cpu/tile.h"
 
 namespace sat::cpu {
 namespace {
 
-constexpr int64_t kMaxTile = 3072;
+template <class A>
+constexpr int64_t kMaxTile = 24 * 1024 / sizeof(A);
+
+// With one row to a heap, short tiles keep the loads of all stages in flight together.
+constexpr int64_t kSingleRowTile = 1024;
+
+struct Range {
+  int64_t begin, end;
+};
 
 template <class A>
 class HeapWorker {
  public:
-  // Written out so that the buffers are not zeroed.
-  explicit HeapWorker(const HeapPlan& plan)
-      : plan_(plan), step_size_(plan.step_size), eps_(plan.eps), low_(plan.low), high_(plan.high) {}
+  // Only HeapOp::apply may be given `rows` that cut a heap.
+  HeapWorker(const HeapPlan& plan, Range rows)
+      : plan_(plan),
+        rows_(rows),
+        step_size_(plan.step_size),
+        eps_(plan.eps),
+        low_(plan.low),
+        high_(plan.high) {}
 
   // `tile.row` is a heap.
   void operator()(Tile tile) {
-    if (plan_.op == HeapOp::sum) return write_sum(tile);
+    heap_ = {greater(plan_.begin(tile.row), rows_.begin), lesser(plan_.end(tile.row), rows_.end)};
+    if (plan_.op == HeapOp::sum) {
+      return plan_.skip_nonfinite ? write_sum(tile, kFinite) : write_sum(tile, kAny);
+    }
     A* const own = in_place<A>(plan_.delta, tile);
     A* const delta = own ? own : load(plan_.delta, tile, delta_);
-    if (updates(plan_.op)) {
-      update(tile, delta);
-      if (!own) store(plan_.delta, tile, delta);
+    if (plan_.op == HeapOp::clip) {
+      with_values(tile, [&](auto eps) { clip(tile, delta, eps); }, eps_);
+    } else if (updates(plan_.op)) {
+      with_values(tile, [&](auto... sizes) { step(tile, delta, sizes...); }, step_size_, eps_);
+    }
+    if (updates(plan_.op) && !own) {
+      store(plan_.delta, tile, delta);
       // Images get the perturbation as it was stored.
       if (applies(plan_.op) && plan_.delta.dtype != dtype_of<A>) load(plan_.delta, tile, delta);
     }
-    if (applies(plan_.op)) apply(tile, delta);
+    if (applies(plan_.op)) {
+      with_values(tile, [&](auto... bounds) { apply(tile, delta, bounds...); }, low_, high_);
+    }
   }
 
  private:
   static constexpr auto kFinite = [](auto g) { return finite_or_zero(convert<A>(g)); };
   static constexpr auto kAny = [](auto g) { return convert<A>(g); };
 
-  // Adds kRows dense rows at once: fewer passes over the sum, and more loads in flight.
-  template <int kRows, class G, class Term>
-  void add_rows(A* sum, bool first, const G* grad, int64_t n, Term term) {
-    const auto add = [=, stride = plan_.grad.row_stride](A total, int64_t i) {
-      for (int k = 0; k < kRows; ++k) total += term(grad[k * stride + i]);
-      return total;
-    };
-    if (first) return simd_for(n, [=](int64_t i) { sum[i] = add(0, i); });
-    simd_for(n, [=](int64_t i) { sum[i] = add(sum[i], i); });
+  // A row of a batch is followed by the one `step` further on, or else by the heap's next tile.
+  template <class T>
+  Source<T> source(const T* items, const Operand& batch, Tile tile, int step = 1) const {
+    if (!in_place<T>(batch, tile)) return {items, 0};
+    if (tile.row + step < heap_.end) return {items, step * batch.row_stride};
+    return {items, tile.size - (tile.row - heap_.begin) / step * step * batch.row_stride};
   }
 
-  template <class Term>
-  void sum_heap(Tile tile, A* sum, Term term) {
-    const int64_t begin = plan_.begin(tile.row), end = plan_.end(tile.row);
-    for (int64_t row = begin; row < end;) {
-      const auto add_four = [&](auto* g) { add_rows<4>(sum, row == begin, g, tile.size, term); };
-      const auto add_one = [&](auto* g) { add_rows<1>(sum, row == begin, g, tile.size, term); };
-      if (row + 4 <= end && try_in_place<A>(plan_.grad, tile.in_row(row), add_four)) {
-        row += 4;
+  static Source<A> source(const A* per_heap, Tile tile) { return {per_heap, tile.size}; }
+
+  // Writes a row of an output that has `rows` of them.
+  template <class T, class... U>
+  void emit(T* out, bool in_memory, int64_t rows, int64_t n, auto value, Source<U>... sources) {
+    const bool uncached = in_memory && rows * plan_.positions * sizeof(T) >= kUncachedBytes;
+    if (uncached || plan_.sharedness > 1) return stream(out, n, uncached, value, sources...);
+    // Memory that is gone through in order needs no help.
+    simd_for(n, [=](int64_t i) { assign(out[i], value(i)); });
+  }
+
+  // Adds the rows k... from `grad` on at once: fewer passes over the sum, more loads in flight.
+  template <int... k, class G>
+  void add_rows(A* sum, const G* grad, Tile tile, auto term) {
+    const int64_t stride = plan_.grad.row_stride;
+    const auto add = [&](auto value) {
+      stream(sum, tile.size, false, value,
+             source(grad + k * stride, plan_.grad, tile.in_row(tile.row + k), sizeof...(k))...);
+    };
+    if (tile.row == heap_.begin) {
+      add([=](int64_t i) { return (... + term(grad[k * stride + i])); });
+    } else {
+      add([=](int64_t i) { return (sum[i] + ... + term(grad[k * stride + i])); });
+    }
+  }
+
+  void sum_heap(Tile tile, A* sum, auto term) {
+    for (Tile at = tile.in_row(heap_.begin); at.row < heap_.end;) {
+      const auto add_four = [&](auto* grad) { add_rows<0, 1, 2, 3>(sum, grad, at, term); };
+      if (at.row + 4 <= heap_.end && try_in_place<A>(plan_.grad, at, add_four)) {
+        at.row += 4;
       } else {
-        read(plan_.grad, tile.in_row(row), buffer_, add_one);
-        row += 1;
+        read(plan_.grad, at, buffer_, [&](auto* grad) { add_rows<0>(sum, grad, at, term); });
+        at.row += 1;
       }
     }
   }
 
-  void write_sum(Tile tile) {
+  void write_sum(Tile tile, auto term) {
     A* const own = in_place<A>(plan_.delta, tile);
     A* const sum = own ? own : sum_;
-    plan_.skip_nonfinite ? sum_heap(tile, sum, kFinite) : sum_heap(tile, sum, kAny);
+    if (plan_.sharedness == 1) {
+      read(plan_.grad, tile, buffer_, [&](auto* grad) {
+        const auto value = [=](int64_t i) { return term(grad[i]); };
+        emit(sum, own, plan_.heaps, tile.size, value, source(grad, plan_.grad, tile));
+      });
+    } else {
+      sum_heap(tile, sum, term);
+    }
     if (!own) store(plan_.delta, tile, sum);
   }
 
-  void update(Tile tile, A* delta) {
-    const A* const eps = eps_(tile);
-    if (plan_.op == HeapOp::clip) {
-      return simd_for(tile.size, [=](int64_t i) { delta[i] = clipped(delta[i], eps[i]); });
-    }
-    const auto step = [=, step_size = step_size_(tile)](const auto* grad, auto term) {
-      simd_for(tile.size, [=](int64_t i) {
-        delta[i] = stepped(delta[i], term(grad[i]), step_size[i], eps[i]);
-      });
-    };
-    if (plan_.sharedness == 1) {
-      return read(plan_.grad, tile, buffer_, [&](auto* grad) { step(grad, kFinite); });
-    }
-    sum_heap(tile, sum_, kFinite);
-    step(sum_, kAny);
+  void clip(Tile tile, A* delta, auto eps) {
+    simd_for(tile.size, [=](int64_t i) { delta[i] = clipped(delta[i], eps[i]); });
   }
 
-  void apply(Tile tile, const A* delta) {
-    const A *const low = low_(tile), *const high = high_(tile);
-    for (int64_t row = plan_.begin(tile.row); row < plan_.end(tile.row); ++row) {
-      read(plan_.x, tile.in_row(row), buffer_, [&](auto* x) {
-        write(plan_.x_adv, tile.in_row(row), buffer_, [&](auto* x_adv) {
-          simd_for(tile.size, [=](int64_t i) {
-            assign(x_adv[i], applied(convert<A>(x[i]), delta[i], low[i], high[i]));
-          });
+  void step(Tile tile, A* delta, auto step_size, auto eps) {
+    const auto along = [&](const auto* grad, auto term, auto... sources) {
+      const auto value = [=](int64_t i) {
+        return stepped(delta[i], term(grad[i]), step_size[i], eps[i]);
+      };
+      stream(delta, tile.size, false, value, source(delta, tile), sources...);
+    };
+    if (plan_.sharedness == 1) {
+      return read(plan_.grad, tile, buffer_,
+                  [&](auto* grad) { along(grad, kFinite, source(grad, plan_.grad, tile)); });
+    }
+    sum_heap(tile, sum_, kFinite);
+    along(sum_, kAny);
+  }
+
+  void apply(Tile tile, const A* delta, auto low, auto high) {
+    for (Tile at = tile.in_row(heap_.begin); at.row < heap_.end; ++at.row) {
+      read(plan_.x, at, buffer_, [&](auto* x) {
+        write(plan_.x_adv, at, buffer_, [&]<class T>(T* x_adv) {
+          const auto value = [=](int64_t i) {
+            return applied(convert<A>(x[i]), delta[i], low[i], high[i]);
+          };
+          emit(x_adv, in_place<T>(plan_.x_adv, at), plan_.rows, at.size, value,
+               source(x, plan_.x, at), source(delta, tile));
         });
       });
     }
   }
 
   const HeapPlan& plan_;
-  Parameter<A, kMaxTile> step_size_, eps_, low_, high_;
-  alignas(64) A sum_[kMaxTile], delta_[kMaxTile], buffer_[kMaxTile];
+  const Range rows_;
+  Range heap_;  // the rows of the current tile
+  Parameter<A, kMaxTile<A>> step_size_, eps_, low_, high_;
+  alignas(64) A sum_[kMaxTile<A>], delta_[kMaxTile<A>], buffer_[kMaxTile<A>];
 };
 
-int64_t tile_size(const HeapPlan& plan) {
-  // Whole vectors, and whole pixels, so that per-channel values repeat from tile to tile.
-  int64_t unit = 32;
+// Cuts a row into equal tiles, a multiple of `shares` in number where it is long enough.
+int64_t tile_size(const HeapPlan& plan, int64_t limit, int shares) {
+  // Whole chunks, and whole pixels, so that per-channel values repeat from tile to tile.
+  int64_t unit = kChunk;
   for (const Operand* operand : {&plan.step_size, &plan.eps, &plan.low, &plan.high}) {
-    const int64_t wider = std::lcm(unit, lesser(operand->sizes[0], kMaxTile + 1));
-    if (operand->rank > 1 && wider <= kMaxTile / 2) unit = wider;
+    const int64_t wider = std::lcm(unit, lesser(operand->sizes[0], limit + 1));
+    if (operand->rank > 1 && wider <= limit) unit = wider;
   }
-  // Equal tiles, and with few heaps a whole number of them for each thread.
-  int64_t tiles = ceil_div(plan.positions, kMaxTile / unit * unit);
-  const int threads = thread_count();
-  if (plan.heaps < 4 * threads && plan.rows * plan.positions > kGrain) {
-    tiles = ceil_div(tiles, threads) * threads;
-  }
+  const int64_t tiles = ceil_div(ceil_div(plan.positions, limit / unit * unit), shares) * shares;
   return ceil_div(ceil_div(plan.positions, tiles), unit) * unit;
 }
 
 template <class A>
 void run_as(const HeapPlan& plan) {
-  const int64_t size = tile_size(plan), tiles = ceil_div(plan.positions, size);
-  // Taking the threads' shares across positions keeps them even when the last heap is short.
-  const int64_t shares = tiles % thread_count() == 0 || tiles >= 8 * thread_count() ? tiles : 1;
   const int64_t work = plan.rows * plan.positions;
-  const auto visit = [&](int64_t heap_begin, int64_t heap_end, int64_t begin, int64_t end) {
-    HeapWorker<A> worker(plan);
-    for (int64_t heap = heap_begin; heap < heap_end; ++heap) {
-      for (int64_t tile = begin; tile < end; ++tile) {
-        worker({heap, tile * size, lesser(size, plan.positions - tile * size)});
+  const int threads = work > kGrain ? thread_count() : 1;
+  const int64_t limit = plan.sharedness == 1 ? kSingleRowTile : kMaxTile<A>;
+  // Whole rows stream best, so threads share out rows if that is fair, and otherwise positions.
+  const int64_t unit = plan.op == HeapOp::apply ? 1 : plan.sharedness;
+  const int64_t units = ceil_div(plan.rows, unit);
+  const bool by_rows = plan.rows % (unit * threads) == 0 || units >= 8 * threads;
+  if (plan.op == HeapOp::step && !by_rows && plan.positions < limit * threads) {
+    // Pieces of short rows are slow to write, so only the sum is shared out by position.
+    HeapPlan stage = plan;
+    for (const HeapOp op : {HeapOp::sign_step, HeapOp::apply}) stage.op = op, run_as<A>(stage);
+    return;
+  }
+
+  const int64_t size = tile_size(plan, limit, by_rows ? 1 : threads);
+  const int64_t tiles = ceil_div(plan.positions, size), count = by_rows ? units : tiles;
+  parallel_for(count, ceil_div(kGrain, ceil_div(work, count)), [&](int64_t begin, int64_t end) {
+    const Range rows =
+        by_rows ? Range{begin * unit, lesser(end * unit, plan.rows)} : Range{0, plan.rows};
+    const Range span = by_rows ? Range{0, plan.positions}
+                               : Range{begin * size, lesser(end * size, plan.positions)};
+    HeapWorker<A> worker(plan, rows);
+    for (int64_t heap = rows.begin / plan.sharedness; plan.begin(heap) < rows.end; ++heap) {
+      for (int64_t first = span.begin; first < span.end; first += size) {
+        worker({heap, first, lesser(size, span.end - first)});
       }
     }
-  };
-  if (shares > 1) {
-    parallel_for(tiles, ceil_div(kGrain, ceil_div(work, tiles)),
-                 [&](int64_t begin, int64_t end) { visit(0, plan.heaps, begin, end); });
-  } else {
-    parallel_for(plan.heaps, ceil_div(kGrain, ceil_div(work, plan.heaps)),
-                 [&](int64_t begin, int64_t end) { visit(begin, end, 0, tiles); });
-  }
+    finish_uncached_stores();
+  });
 }
 
 }  // namespace

@@ -105,6 +105,13 @@ void write(const Operand& operand, Tile tile, A* buffer, F f) {
   store(operand, tile, buffer);
 }
 
+template <class A>
+struct Constant {
+  A value;
+
+  A operator[](int64_t) const { return value; }
+};
+
 // A number or a broadcast tensor as an array, filled again only when a tile sees other values.
 template <class A, int64_t kCapacity>
 class Parameter {
@@ -115,14 +122,16 @@ class Parameter {
     for (int d = 0; d < varying; ++d) period_ *= operand.sizes[d];
   }
 
+  bool is_constant(Tile tile) const {
+    return operand_.strides[0] == 0 &&
+           (period_ == 1 || tile.begin % operand_.sizes[0] + tile.size <= operand_.sizes[0]);
+  }
+
+  Constant<A> first(Tile tile) const { return {operand_.get<A>(tile.row, tile.begin)}; }
+
   const A* operator()(Tile tile) {
     if (const A* items = in_place<A>(operand_, tile)) return items;
-    Tile key{operand_.row_stride ? tile.row : 0, 0, tile.size};
-    if (period_ > 1) {
-      const int64_t into_run = tile.begin % operand_.sizes[0];
-      const bool constant = operand_.strides[0] == 0 && into_run + tile.size <= operand_.sizes[0];
-      key.begin = (constant ? tile.begin - into_run : tile.begin) % period_;
-    }
+    const Tile key{operand_.row_stride ? tile.row : 0, tile.begin % period_, tile.size};
     if (key.row != held_.row || key.begin != held_.begin || key.size > held_.size) {
       load(operand_, held_ = key, values_);
     }
@@ -135,5 +144,12 @@ class Parameter {
   Tile held_{0, 0, 0};
   alignas(64) A values_[kCapacity];
 };
+
+// Calls f with something to index for each parameter. Constants stay in registers.
+template <class F, class... Parameters>
+void with_values(Tile tile, F f, Parameters&... parameters) {
+  if ((parameters.is_constant(tile) && ...)) return f(parameters.first(tile)...);
+  f(parameters(tile)...);
+}
 
 }  // namespace sat::cpu

@@ -152,6 +152,17 @@ def test_step_on_image_batches(device, layout, dtype, shape, sharedness):
         check_step(*tensors, batch(shape, dtype), sharedness, eps / 2, eps, bounds=bounds)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("sharedness", [1, 3])
+def test_large_unaligned_outputs(device, dtype, sharedness):
+    """Large enough for the CPU to write past its cache, which takes aligned stores."""
+    x = (torch.randint(-64, 65, (5, 900_001), device=device) / 64).to(dtype)
+    x_adv = x.new_empty(x.numel() + 1)[1:].view_as(x)
+    delta = ops.heap_sum(x, sharedness)
+    assert_equal(delta, reference.heap_sum(x, sharedness))
+    check_step(delta, x_adv, x, x, sharedness, 0.125, 0.5)
+
+
 def test_results_keep_the_layout(device):
     x = torch.rand(5, 3, 4, 6, device=device).bfloat16().to(memory_format=torch.channels_last)
     for sharedness in (2, 5):
