@@ -2,9 +2,9 @@
 
     python benchmarks/deepfool.py --data cifar10 --model RUN_FOLDER
 
-Both get the same images, no labels, and the published settings. ART looks at its fooling rate only
-after a whole pass, so its perturbations are also recorded on the way and scored afterwards: the
-time to the first one that was good enough is a bound that no use of ART could beat.
+Both get the same images, no labels, and the published settings. ART runs first, to 80% or its last
+pass; ours is then timed to the rate that ART ended with. ART looks at its rate only after a whole
+pass, so every fifth of its perturbations is also scored afterwards, to see when it first got there.
 """
 
 import argparse
@@ -37,10 +37,11 @@ def fooling_rate(model, x):
     return lambda delta: (predict((x + delta).clamp(0, 1)) != clean).float().mean().item()
 
 
-def ours(model, x, options):
+def ours(model, x, eps, rate):
     start = time.perf_counter()
-    method = DeepFool(rate=options.rate, passes=options.passes)
-    delta = sat_ext.universal_attack(model, x, options.eps, method=method).delta.cpu()
+    # Our own check runs in bf16, so ask for a little more.
+    method = DeepFool(rate=min(rate + 0.03, 1))
+    delta = sat_ext.universal_attack(model, x, eps, method=method).delta.cpu()
     return {"seconds": time.perf_counter() - start}, delta.to(x.device)
 
 
@@ -50,7 +51,7 @@ def theirs(model, x, classes, options, rate_of):
     )
     inner = {"max_iter": 10, "epsilon": 0.02, "nb_grads": 10, "verbose": False}
     attack = universal_perturbation.UniversalPerturbation(
-        classifier, "deepfool", inner, 1 - options.rate, options.passes, options.eps, verbose=False
+        classifier, "deepfool", inner, 0.2, options.passes, options.eps, verbose=False
     )
     trail, project = [], universal_perturbation.projection
 
@@ -62,13 +63,14 @@ def theirs(model, x, classes, options, rate_of):
     with mock.patch.object(universal_perturbation, "projection", recording):
         attack.generate(np.ascontiguousarray(x.cpu().numpy()))
     seconds = time.perf_counter() - start
+    delta = torch.from_numpy(attack.noise).to(x.device)
+    rate = rate_of(delta)
     good = (
         when - start
         for when, noise in trail[4::5]
-        if rate_of(torch.from_numpy(noise).to(x.device)) >= options.rate
+        if rate_of(torch.from_numpy(noise).to(x.device)) >= rate
     )
-    times = {"seconds": seconds, "seconds to first": next(good, seconds)}
-    return times, torch.from_numpy(attack.noise).to(x.device)
+    return {"seconds": seconds, "seconds to first": next(good, seconds)}, delta
 
 
 def main():
@@ -77,8 +79,7 @@ def main():
     parser.add_argument("--model", required=True, help="a trained run's folder")
     parser.add_argument("--images", type=int, default=1000)
     parser.add_argument("--eps", type=radius, default=10 / 255)
-    parser.add_argument("--rate", type=float, default=0.8)
-    parser.add_argument("--passes", type=int, default=5)
+    parser.add_argument("--passes", type=int, default=5, help="of ART")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, help="a JSON file for the results")
     options = parser.parse_args()
@@ -92,8 +93,8 @@ def main():
     )
     rates = {"fitted": fooling_rate(model, x), "held out": fooling_rate(model, held_out)}
     attacks = {
-        "sat_ext": lambda: ours(model, x, options),
         "art": lambda: theirs(model, x, data.classes, options, rates["fitted"]),
+        "sat_ext": lambda: ours(model, x, options.eps, runs["art"][-1]["fitted"]),
     }
     runs = {name: [] for name in attacks}
     for seed in range(options.seeds):
@@ -114,7 +115,7 @@ def main():
         "device": torch.cuda.get_device_name() if x.is_cuda else f"{os.cpu_count()} CPU cores",
         "model": description.spec,
         "data": data.name,
-        **{key: getattr(options, key) for key in ("images", "eps", "rate", "passes")},
+        **{key: getattr(options, key) for key in ("images", "eps", "passes")},
         "runs": runs,
         "times sooner": median("art", "seconds") / median("sat_ext", "seconds"),
         "than its first": median("art", "seconds to first") / median("sat_ext", "seconds"),

@@ -33,7 +33,7 @@ class DeepFool(Method):
     """Stop once this share of the fitting images is fooled."""
     passes: int = 5
     """Or after this many passes over them, with the best perturbation that was checked."""
-    batch_size: int = 16
+    batch_size: int = 32
     candidates: int = 10
     """How many of an image's top classes are looked at, its own included."""
     iterations: int = 10

@@ -138,7 +138,7 @@ class Loop:
 
     def _diverged(self, sign: str) -> Diverged:
         epoch = (self.position.step - 1) // len(self.loader) + 1
-        kept = "; no checkpoint was overwritten" if self.folder else ""
+        kept = " in another folder; no checkpoint was overwritten" if self.folder else ""
         advice = f"Try an lr below {self.settings.lr:g}{kept}"
         return Diverged(f"training diverged in epoch {epoch}: {sign}. {advice}")
 
