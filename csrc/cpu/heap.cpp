@@ -74,9 +74,13 @@ class HeapWorker {
   template <class T, class... U>
   void emit(T* out, bool in_memory, int64_t rows, int64_t n, auto value, Source<U>... sources) {
     const bool uncached = in_memory && rows * plan_.positions * sizeof(T) >= kUncachedBytes;
-    if (uncached || plan_.sharedness > 1) return stream(out, n, uncached, value, sources...);
-    // Memory that is gone through in order needs no help.
-    simd_for(n, [=](int64_t i) { assign(out[i], value(i)); });
+    if constexpr (!(std::is_same_v<T, Half> || ... || std::is_same_v<U, Half>)) {
+      // Memory that is gone through in order needs no help.
+      if (!uncached && plan_.sharedness == 1) {
+        return simd_for(n, [=](int64_t i) { assign(out[i], value(i, sources.items[i]...)); });
+      }
+    }
+    stream(out, n, uncached, value, sources...);
   }
 
   // Adds the rows k... from `grad` on at once: fewer passes over the sum, more loads in flight.
@@ -88,9 +92,9 @@ class HeapWorker {
              source(grad + k * stride, plan_.grad, tile.in_row(tile.row + k), sizeof...(k))...);
     };
     if (tile.row == heap_.begin) {
-      add([=](int64_t i) { return (... + term(grad[k * stride + i])); });
+      add([=](int64_t, auto... g) { return (... + term(g)); });
     } else {
-      add([=](int64_t i) { return (sum[i] + ... + term(grad[k * stride + i])); });
+      add([=](int64_t i, auto... g) { return (sum[i] + ... + term(g)); });
     }
   }
 
@@ -111,7 +115,7 @@ class HeapWorker {
     A* const sum = own ? own : sum_;
     if (plan_.sharedness == 1) {
       read(plan_.grad, tile, buffer_, [&](auto* grad) {
-        const auto value = [=](int64_t i) { return term(grad[i]); };
+        const auto value = [=](int64_t, auto g) { return term(g); };
         emit(sum, own, plan_.heaps, tile.size, value, source(grad, plan_.grad, tile));
       });
     } else {
@@ -125,26 +129,26 @@ class HeapWorker {
   }
 
   void step(Tile tile, A* delta, auto step_size, auto eps) {
-    const auto along = [&](const auto* grad, auto term, auto... sources) {
-      const auto value = [=](int64_t i) {
-        return stepped(delta[i], term(grad[i]), step_size[i], eps[i]);
+    const auto along = [&](auto grad, auto term) {
+      const auto value = [=](int64_t i, A d, auto g) {
+        return stepped(d, term(g), step_size[i], eps[i]);
       };
-      stream(delta, tile.size, false, value, source(delta, tile), sources...);
+      stream(delta, tile.size, false, value, source(delta, tile), grad);
     };
     if (plan_.sharedness == 1) {
       return read(plan_.grad, tile, buffer_,
-                  [&](auto* grad) { along(grad, kFinite, source(grad, plan_.grad, tile)); });
+                  [&](auto* grad) { along(source(grad, plan_.grad, tile), kFinite); });
     }
     sum_heap(tile, sum_, kFinite);
-    along(sum_, kAny);
+    along(Source<A>{sum_, 0}, kAny);
   }
 
   void apply(Tile tile, const A* delta, auto low, auto high) {
     for (Tile at = tile.in_row(heap_.begin); at.row < heap_.end; ++at.row) {
       read(plan_.x, at, buffer_, [&](auto* x) {
         write(plan_.x_adv, at, buffer_, [&]<class T>(T* x_adv) {
-          const auto value = [=](int64_t i) {
-            return applied(convert<A>(x[i]), delta[i], low[i], high[i]);
+          const auto value = [=](int64_t i, auto pixel, A d) {
+            return applied(convert<A>(pixel), d, low[i], high[i]);
           };
           emit(x_adv, in_place<T>(plan_.x_adv, at), plan_.rows, at.size, value,
                source(x, plan_.x, at), source(delta, tile));

@@ -16,7 +16,7 @@ inline Isa isa = best_isa();
 
 #ifdef SAT_X86
 #define SAT_AVX2 __attribute__((target("avx2,fma,f16c"), flatten))
-#define SAT_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma"), flatten))
+#define SAT_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c"), flatten))
 
 template <class F>
 SAT_AVX2 auto on_avx2(F f) {

@@ -2,6 +2,8 @@
 // the next loads go, and a batch that is larger than the cache is best written past it.
 #pragma once
 
+#include <utility>
+
 #include "cpu/simd.h"
 
 namespace sat::cpu {
@@ -51,30 +53,58 @@ inline void finish_uncached_stores() {
 #endif
 }
 
-// out[i] = value(i) for i in [0, n), prefetching the sources on the way.
-template <class T, class F, class... U>
-void stream(T* out, int64_t n, bool uncached, F value, Source<U>... sources) {
-  constexpr int64_t kAheadBytes = sizeof...(U) > 2 ? 2048 : 6144;
-  vectorised([=] {
-    const auto fill = [=](T* to, int64_t first, int64_t count) {
+// Up to a chunk of a source, in a type that a vector loop can convert. fp16 is not one.
+template <class T>
+const T* widened(const T* items, int64_t, float*) {
+  return items;
+}
+
+inline const float* widened(const Half* items, int64_t n, float* buffer) {
+  convert_n(buffer, items, n);
+  return buffer;
+}
+
+template <class T, class... U>
+void fill(T* out, int64_t first, int64_t n, auto value, const U*... items) {
+  if constexpr (std::is_same_v<T, Half>) {
+    float wide[kChunk];
+    fill(wide, first, n, value, items...);
+    convert_n(out, wide, n);
+  } else {
 #pragma omp simd
-      for (int64_t i = 0; i < count; ++i) assign(to[i], value(first + i));
+    for (int64_t i = 0; i < n; ++i) assign(out[i], value(first + i, items[i]...));
+  }
+}
+
+// out[i] = value(i, sources[i]...) for i in [0, n), prefetching the sources on the way.
+template <class T, class... U>
+void stream(T* out, int64_t n, bool uncached, auto value, Source<U>... sources) {
+  constexpr int64_t kAheadBytes = sizeof...(U) > 2 ? 2048 : 6144;
+  // Four wide rows at once keep enough loads in flight by themselves.
+  constexpr bool kPrefetch = (sizeof(U) + ...) < 16;
+  vectorised([=] {
+    const auto piece = [=](T* to, int64_t first, int64_t count) {
+      float buffers[sizeof...(U)][kChunk];
+      [&]<size_t... k>(std::index_sequence<k...>) {
+        fill(to, first, count, value, widened(sources.items + first, count, buffers[k])...);
+      }(std::index_sequence_for<U...>());
     };
     // Uncached stores must fill whole lines.
-    const int64_t to_line = -reinterpret_cast<uintptr_t>(out) % kLineBytes / sizeof(T);
-    int64_t i = uncached ? lesser(to_line, n) : 0;
-    fill(out, 0, i);
-    for (; i + kChunk <= n; i += kChunk) {
+    const int64_t to_line =
+        uncached ? -reinterpret_cast<uintptr_t>(out) % kLineBytes / sizeof(T) : 0;
+    int64_t i = lesser(to_line, n);
+    if (i > 0) piece(out, 0, i);
+    for (; uncached && i + kChunk <= n; i += kChunk) {
       (sources.prefetch_chunk(i, n, kAheadBytes), ...);
-      if (uncached) {
-        alignas(kLineBytes) T chunk[kChunk];
-        fill(chunk, i, kChunk);
-        store_uncached(out + i, chunk);
-      } else {
-        fill(out + i, i, kChunk);
-      }
+      alignas(kLineBytes) T chunk[kChunk];
+      piece(chunk, i, kChunk);
+      store_uncached(out + i, chunk);
     }
-    fill(out + i, i, n - i);
+    for (; i + kChunk <= n; i += kChunk) {
+      if (kPrefetch) (sources.prefetch_chunk(i, n, kAheadBytes), ...);
+      piece(out + i, i, kChunk);
+    }
+    piece(out + i, i, n - i);
   });
 }
 

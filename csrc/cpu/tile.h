@@ -83,12 +83,13 @@ T* in_place(const Operand& operand, Tile tile) {
   return static_cast<T*>(operand.data) + tile.row * operand.row_stride + tile.begin;
 }
 
-// Calls f on the operand's own memory if a loop in type A can convert that as it goes.
+// Calls f on the operand's own memory if stream() can convert that to type A as it goes.
 template <class A, class F>
 bool try_in_place(const Operand& operand, Tile tile, F f) {
   if (A* items = in_place<A>(operand, tile)) return f(items), true;
   if constexpr (std::is_same_v<A, float>) {
     if (BFloat16* items = in_place<BFloat16>(operand, tile)) return f(items), true;
+    if (Half* items = in_place<Half>(operand, tile)) return f(items), true;
   }
   return false;
 }
