@@ -48,7 +48,8 @@ def now(device):
 
 def command_epochs(archive, spec, epochs, device):
     """From one epoch's line to the next, so with scoring and checkpoints, after a first epoch."""
-    words = ["train", "--data", archive, "--model", spec, "--out", archive.with_name("run")]
+    words = ["train", "--no-measure", "--data", archive, "--model", spec]
+    words += ["--out", archive.with_name("run")]
     words += ["--epochs", epochs + 1, "--lr", LR, "--device", device]
     with subprocess.Popen([*COMMAND, *map(str, words)], stdout=subprocess.PIPE, text=True) as run:
         ends = (line for line in run.stdout if line.startswith("epoch") and "accuracy" in line)

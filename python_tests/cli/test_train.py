@@ -27,9 +27,21 @@ def command(tmp_path):
 
     def words(options, out="run"):
         fixed = ["train", "--data", str(tmp_path / "pictures"), "--out", str(tmp_path / out)]
+        fixed.append("--no-measure")
         return [*fixed, "--model", "small-cnn:4", "--batch-size", "8", *options.split()]
 
     return words
+
+
+def test_a_finished_run_is_measured_once(command, tmp_path):
+    assert main(command("--defense none --epochs 5")) == 0
+    assert read_results(tmp_path / "run")["models"][0]["eps_uni"] is None
+    assert main(command("--defense none --epochs 5 --measure --budget 100")) == 0
+    measured = read_results(tmp_path / "run")
+    (entry,) = measured["models"]
+    assert entry["attack"]["eps"] > 0 and len(entry["history"]) == 5
+    assert main(command("--defense none --epochs 5")) == 0
+    assert read_results(tmp_path / "run") == measured
 
 
 def test_from_a_folder_to_a_hardened_model(command, tmp_path, capsys):

@@ -41,6 +41,11 @@ class Split(Dataset[tuple[Tensor, Tensor]], ABC):
     def subset(self, indices: Tensor) -> "Split":
         """The examples at `indices`, in that order."""
 
+    def spread(self, count: int) -> "Split":
+        """At most `count` examples, evenly through the split, which may be sorted by class."""
+        count = min(count, len(self))
+        return self.subset(torch.arange(count) * len(self) // count)
+
     @property
     def nbytes(self) -> int:
         """The size of the decoded images, and of their masks if they have any."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from sat_ext.attacks.method import Method
 from sat_ext.attacks.perturbation import Perturbation
 from sat_ext.attacks.universal import universal_attack
-from sat_ext.data import Split, Splits
+from sat_ext.data import Splits
 from sat_ext.evaluation.ladder import pgd_accuracy, risk_ladder
 from sat_ext.evaluation.robustness import Trial, universal_robustness
 from sat_ext.evaluation.scoring import Scorer, evaluate
@@ -79,7 +79,7 @@ class _Assessment:
         progress: Callable[[str, Trial | None], None],
     ) -> None:
         self.model, self.data, self.plan, self.progress = model, data, plan, progress
-        self.test = _spread(data.test, plan.test_images or (100 if data.dense else 2000))
+        self.test = data.test.spread(plan.test_images or (100 if data.dense else 2000))
         self.scorer = Scorer(model, self.test, None, across_ranks=True)
         self.common: dict[str, Any] = {"mask": plan.mask, "across_ranks": True, "fast": plan.fast}
         self.attack = self.common | {
@@ -169,7 +169,7 @@ class _Assessment:
         # Both attack every image many times, so the larger the images, the fewer of them.
         fitting = max((1 << 22) // perturbation.delta.numel(), 2)
         batch_size = min(1 << fitting.bit_length() - 1, 4 if self.data.dense else 64)
-        few = _spread(self.test, batch_size * ranks.world_size() * (2 if fitting > 128 else 1))
+        few = self.test.spread(batch_size * ranks.world_size() * (2 if fitting > 128 else 1))
         rungs = risk_ladder(self.model, few, perturbation, batch_size=batch_size, **self.common)
         both = {"eps": perturbation.eps, "images": len(few)}
         ladder = [{"sharedness": sharedness, "rate": rate} for sharedness, rate in rungs.items()]
@@ -177,7 +177,7 @@ class _Assessment:
         return {"ladder": both | {"rungs": ladder}, "pgd": both | {"accuracy": accuracy}}
 
     def _examples(self, best: Trial, curve: list[Trial]) -> Examples:
-        few = _spread(self.test, 3 if self.data.dense else 8)
+        few = self.test.spread(3 if self.data.dense else 8)
         images, labels = map(torch.stack, zip(*map(few.read, range(len(few))), strict=True))
         perturbation = best.perturbation.to("cpu")
         perturbed = perturbation(images)
@@ -221,9 +221,3 @@ def picture(perturbation: Perturbation) -> bytes:
 
 def _scaled(like: Perturbation, eps: float, direction: Tensor) -> Perturbation:
     return replace(like, eps=eps, delta=direction * eps)
-
-
-def _spread(split: Split, count: int) -> Split:
-    """Evenly through the split, which may be sorted by class."""
-    count = min(count, len(split))
-    return split.subset(torch.arange(count) * len(split) // count)

@@ -212,7 +212,7 @@ class _Trials:
 
 
 def _depth(problem: Problem, method: Method) -> int:
-    """Halvings at a time. Small batches leave a GPU idle, so S-PGD then takes three radii at once."""
+    """Halvings at a time. Where a batch leaves a GPU idle, S-PGD takes three radii at once."""
     small = 16 * problem.zeros.numel() <= _IDLE_ELEMENTS
     return 2 if isinstance(method, Spgd) and small and not problem.zeros.is_cpu else 1
 

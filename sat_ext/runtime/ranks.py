@@ -1,10 +1,14 @@
 """Working on a batch that is spread over the processes of `torch.distributed`."""
 
+from typing import TypeVar
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from sat_ext import ops
+
+T = TypeVar("T")
 
 
 def world_size() -> int:
@@ -27,6 +31,14 @@ def from_first_rank(tensor: Tensor) -> Tensor:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
         dist.broadcast(tensor, 0)
     return tensor
+
+
+def first_rank_value(value: T) -> T:
+    """The first rank's value of any Python object."""
+    box = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(box)
+    return box[0]
 
 
 def own_rows(heaps: Tensor, parts: int, rows: int) -> Tensor:

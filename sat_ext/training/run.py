@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 from sat_ext.data import Augment, Loader, Split, Splits
+from sat_ext.evaluation.assessment import Plan, assess
+from sat_ext.evaluation.robustness import Trial
 from sat_ext.evaluation.scoring import evaluate
 from sat_ext.models import Description, Model, Normalize, save_model
-from sat_ext.results import write_results
+from sat_ext.results import RESULTS_FILE, read_results, write_results
 from sat_ext.runtime import ranks
 from sat_ext.runtime.model import unwrap
 from sat_ext.training.checkpoint import Position, RunFolder, identify
@@ -34,6 +36,8 @@ def train(
     name: str | None = None,
     device: torch.device | str | None = None,
     progress: Callable[[Progress], None] | None = None,
+    plan: Plan | None = None,
+    attacking: Callable[[str, Trial | None], None] = lambda *_: None,
 ) -> dict[str, Any]:
     """Train `model` in place, leave it in eval mode, and return its entry for `results.json`.
 
@@ -49,6 +53,8 @@ def train(
         name: Of the model in the results; by default that of `out`, or of the defense.
         device: Where the model is moved; by default it stays.
         progress: Called as the steps go by, and after each epoch.
+        plan: How to measure the trained model's robustness; None leaves `eps_uni` open.
+        attacking: Called as that goes on.
 
     Raises:
         Diverged: The loss or the weights blew up. The last checkpoint is from before that.
@@ -65,9 +71,12 @@ def train(
         if ranks.rank() == 0:
             save_model(path, *_described(model, description, data))
 
+    def record(entry: dict[str, Any]) -> None:
+        if folder and ranks.rank() == 0:
+            write_results(folder.path, "train", data, [entry])
+
     # A fiftieth of an epoch's images keeps the curve's cost to a few percent of the epoch's.
-    count = min(len(data.test), max(len(data.train) // 50, 8 if data.dense else 128))
-    watched = data.test.subset(torch.arange(count) * len(data.test) // count)
+    watched = data.test.spread(max(len(data.train) // 50, 8 if data.dense else 128))
 
     def end_epoch(done: int) -> dict[str, Any]:
         rounds, rest = divmod(done, settings.pool_epochs or 1)
@@ -86,16 +95,26 @@ def train(
         del step, loader  # Scoring may need their memory.
         if folder:
             save(folder.path)
-        entry = {
+        entry = _finished_entry(folder) or {
             "name": name or (folder.path.resolve().name if folder else settings.defense),
             **_score(model, data.test),
             "eps_uni": None,
             "settings": asdict(settings),
             "history": position.history,
         }
-        if folder and ranks.rank() == 0:
-            write_results(folder.path, "train", data, [entry])
+        record(entry)
+        if plan is not None and "attack" not in entry:
+            path = folder.path if folder else None
+            record(entry := entry | assess(model, data, plan, out=path, progress=attacking))
     return entry
+
+
+def _finished_entry(folder: RunFolder | None) -> dict[str, Any] | None:
+    """What an earlier call of this very run has measured."""
+    entry = None
+    if folder and ranks.rank() == 0 and (folder.path / RESULTS_FILE).exists():
+        (entry,) = read_results(folder.path)["models"]
+    return ranks.first_rank_value(entry)
 
 
 def prepare_step(
