@@ -9,12 +9,15 @@ from typing import Any
 import torch
 
 from sat_ext.data import Splits, fashion_sample
+from sat_ext.data.scenes import fashion_scenes
 from sat_ext.evaluation.assessment import Plan, assess
 from sat_ext.evaluation.robustness import Trial
 from sat_ext.models import load_model, save_model
 from sat_ext.training.loop import Progress
 from sat_ext.training.run import train
 from sat_ext.training.settings import Settings
+
+_TARGET_SCENE = 0
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,20 @@ def classification() -> Demo:
         "shared": replace(hardened, defense="shared", eps=36 / 255, sharedness=64),
     }
     return Demo(fashion_sample(), "small-cnn", defenses, Plan(budget=5000))
+
+
+def segmentation() -> Demo:
+    """The attack has to paint one training scene's mask over every test scene."""
+    data = fashion_scenes()
+    base = Settings(defense="none", optimizer="adam", lr=1e-2, epochs=8, batch_size=16)
+    hardened = replace(base, lr=5e-3, epochs=4, sigma=0.7)
+    defenses = {
+        "undefended": base,
+        "adversarial": replace(hardened, defense="adversarial", eps=8 / 255),
+        "shared": replace(hardened, defense="shared", eps=28 / 255, sharedness=16),
+    }
+    plan = Plan(target=data.train[_TARGET_SCENE][1], rate=0.9, budget=1200, test_images=50)
+    return Demo(data, "small-fcn", defenses, plan)
 
 
 def run_demo(

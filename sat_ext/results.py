@@ -69,6 +69,13 @@ def read_results(path: str | os.PathLike[str]) -> dict[str, Any]:
     return results
 
 
+def success_name(attack: Mapping[str, Any]) -> str:
+    """What the `success_rate` of an entry's attack counts."""
+    if attack["targeted"]:
+        return "agreement with the target"
+    return "fooling rate" if attack["scores"]["accuracy"] is None else "error rate"
+
+
 def write_json(path: Path, contents: Mapping[str, Any]) -> None:
     """Atomically, and as strict JSON: NaN and the infinities become null."""
     strict = json.loads(json.dumps(contents), parse_constant=lambda _: None)

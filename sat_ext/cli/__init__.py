@@ -11,6 +11,8 @@ from sat_ext.cli.demo import demo
 from sat_ext.cli.errors import run_reporting
 from sat_ext.cli.info import info
 from sat_ext.cli.measure import attack, evaluate
+from sat_ext.cli.report import report
+from sat_ext.cli.sweep import sweep
 from sat_ext.cli.train import train
 
 app = typer.Typer(
@@ -19,7 +21,7 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (demo, train, attack, evaluate, info):
+for _command in (demo, train, attack, evaluate, sweep, report, info):
     app.command()(_command)
 
 

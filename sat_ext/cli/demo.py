@@ -1,24 +1,36 @@
 """`sat-ext demo`"""
 
 from pathlib import Path
+from typing import Annotated, Literal
 
 from sat_ext.cli import options
 from sat_ext.cli.measure import Trials
 from sat_ext.cli.progress import Display, say
+from sat_ext.cli.report import say_report
 from sat_ext.cli.summary import say_table
 
 
 def demo(
-    out: options.Out = Path("runs/demo"), device: options.Device = None, seed: options.Seed = 0
+    task: Annotated[
+        Literal["classification", "segmentation"],
+        options.option(None, "classification, or segmentation under a targeted attack.", "TASK"),
+    ] = "classification",
+    out: Annotated[
+        Path | None, options.option(None, "runs/demo, or runs/demo-segmentation.", "DIR")
+    ] = None,
+    device: options.Device = None,
+    seed: options.Seed = 0,
 ) -> None:
     """Train, attack and harden small models on a built-in sample. It needs no network."""
     from sat_ext.cli.devices import on_device
-    from sat_ext.demo import classification, run_demo
+    from sat_ext.demo import classification, run_demo, segmentation
     from sat_ext.results import require_free, write_results
 
+    dense = task == "segmentation"
+    out = out or Path("runs", "demo-segmentation" if dense else "demo")
     # Any demo may replace another: it takes a minute to have the old one back.
     require_free(out, "demo", {})
-    chosen = classification()
+    chosen = segmentation() if dense else classification()
     data, entries = chosen.data, []
     say(f"{data.name}: {len(data.train):,} training and {len(data.test):,} test images")
     with on_device(device) as where, Display() as display:
@@ -36,3 +48,4 @@ def demo(
     say("")
     say_table(entries)
     say(f"the models, their perturbations as pictures and the results are in {out}")
+    say_report(out)

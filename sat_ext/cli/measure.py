@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from sat_ext.cli import options
 from sat_ext.cli.options import option, radius
 from sat_ext.cli.progress import Display, say
+from sat_ext.cli.report import say_report
 from sat_ext.cli.summary import say_details
 
 if TYPE_CHECKING:
@@ -111,6 +112,7 @@ def _measure(command: str, out: Path, device: str | None, **arguments: Any) -> N
             write_results(out, command, splits, [{"name": name, **entry}], arguments=recorded)
     say_details(entry)
     say(f"the perturbation and the results are in {out}")
+    say_report(out)
 
 
 class Trials:

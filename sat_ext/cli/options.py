@@ -6,18 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
+from sat_ext.training.settings import parse_radius
+
 
 def radius(text: str) -> float:
-    """A radius in pixel units, from `8/255` or `0.031`."""
-    top, slash, bottom = str(text).partition("/")
     try:
-        value = float(top) / (float(bottom) if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        raise typer.BadParameter(f"{text} is not a number or a fraction such as 8/255") from None
-    if not 0 <= value <= 1:
-        hint = f": for grey levels write {text}/255" if not slash and 1 < value <= 255 else ""
-        raise typer.BadParameter(f"{text} is outside the pixel range [0, 1]{hint}")
-    return value
+        return parse_radius(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def image_size(text: str) -> tuple[int, int]:

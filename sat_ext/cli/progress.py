@@ -13,11 +13,11 @@ _SECONDS_PER_LINE = 30
 
 def say(line: str) -> None:
     """Print a result, once for all ranks."""
-    if _is_first_rank():
+    if is_first_rank():
         print(line, flush=True)
 
 
-def _is_first_rank() -> bool:
+def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -34,7 +34,7 @@ class Display:
             progress.TimeRemainingColumn(),
             transient=True,
             refresh_per_second=4,
-            disable=not (_is_first_rank() and sys.stderr.isatty() and sys.stdout.isatty()),
+            disable=not (is_first_rank() and sys.stderr.isatty() and sys.stdout.isatty()),
         )
         self._task = self._bar.add_task("", total=None)
         self._line_at = time.monotonic()

@@ -4,14 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sat_ext.cli.progress import say
+from sat_ext.results import success_name
 
 Entry = Mapping[str, Any]
-
-
-def success_name(attack: Entry) -> str:
-    if attack["targeted"]:
-        return "agreement with the target"
-    return "fooling rate" if attack["scores"]["accuracy"] is None else "error rate"
 
 
 def say_details(entry: Entry) -> None:
@@ -62,6 +57,11 @@ def say_table(entries: Sequence[Entry]) -> None:
         f"{success_name(entries[0]['attack'])} is {entries[0]['rate']:.0%}.\n"
         "attack, noise: that rate under the perturbation, and under random noise of its size."
     )
+
+
+def brief(entry: Entry) -> str:
+    iou = f", mean IoU {entry['mean_iou']:.1%}" if "mean_iou" in entry else ""
+    return f"accuracy {entry['accuracy']:.1%}{iou}, eps_uni {_eps_uni(entry)}"
 
 
 def _eps_uni(entry: Entry, unit: str = "") -> str:

@@ -49,7 +49,7 @@ def load_for_attack(
         Plan(
             perturbation=saved,
             target=None if target is None else read_target(target, splits),
-            mask=None if mask is None else _read_area(mask, splits),
+            mask=None if mask is None else read_area(mask, splits),
             **planned,
         ),
     )
@@ -70,6 +70,6 @@ def read_target(text: str, data: Splits) -> int | Tensor:
     return scene.masked_fill(scene == data.classes, data.void)
 
 
-def _read_area(path: Path, data: Splits) -> Tensor:
+def read_area(path: Path, data: Splits) -> Tensor:
     white = np.asarray(read_image(path).convert("L")) > 127
     return fit_mask(white.astype(np.uint8), data.shape).to(torch.bool)

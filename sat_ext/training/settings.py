@@ -39,6 +39,19 @@ _PEAK_RATES = {"sgd": (0.15, 0.03), "adam": (2e-3, 2e-4)}  # From scratch, and f
 _RISING_SHARE = 0.2
 
 
+def parse_radius(text: str) -> float:
+    """A radius in pixel units, from `8/255` or `0.031`."""
+    top, slash, bottom = str(text).partition("/")
+    try:
+        value = float(top) / (float(bottom) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"{text} is not a number or a fraction such as 8/255") from None
+    if not 0 <= value <= 1:
+        hint = f": for grey levels write {text}/255" if not slash and 1 < value <= 255 else ""
+        raise ValueError(f"{text} is outside the pixel range [0, 1]{hint}")
+    return value
+
+
 @dataclass(frozen=True)
 class Settings:
     """How to train. None stands for a default that depends on the defense, data or model.

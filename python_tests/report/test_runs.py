@@ -1,0 +1,64 @@
+"""Which saved results are one model, which are namesakes, and which may be compared."""
+
+import pytest
+
+from sat_ext.report import comparisons, finding, load, most_robust, pareto_front
+
+
+def labels(results):
+    return [result.label for result in results]
+
+
+def test_namesakes_get_as_much_of_their_folders_as_tells_them_apart(run, entry):
+    folders = [run(f, entry("net")) for f in ("a/net", "b/net", "b/again")]
+    alone = run("c", entry("other"))
+    assert labels(load(*folders, alone, alone)) == ["a/net", "b/net", "net (b/again)", "other"]
+
+
+def test_an_evaluation_takes_the_settings_of_its_training_run(run, entry):
+    trained = run("hard", entry("hard", 0.87, False, ("shared", 64, 14)))
+    source = {"model": "resnet20", "weights": "moved/hard/model.safetensors"}
+    measured = run("measured", entry("model.safetensors", 0.87, 40), arguments=source)
+    (result,) = load(trained, measured)
+    assert (result.label, result.settings["sharedness"], result.levels) == ("hard", 64, 40)
+    assert len(result.entry["history"]) == 2
+
+
+def test_another_model_of_that_name_is_not_taken_for_it(run, entry):
+    trained = run("hard", entry("hard", 0.87, False, ("shared", 64, 14)))
+    measured = run("measured", entry("hard", 0.8701, 40), arguments={"model": "seed2/hard"})
+    assert [bool(result.settings) for result in load(trained, measured)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("attack", "saved"),
+    [
+        ({"method": "portfolio"}, {}),
+        ({"rate": 0.5}, {}),
+        ({"rate": None}, {}),
+        ({"targeted": True}, {"target": [1]}),
+        ({}, {"data": {"name": "plants"}}),
+        ({}, {"names": ["a", "b", "c"]}),
+        ({}, {"arguments": {"validation": True}}),
+        ({}, {"arguments": {"mask": "corner.png"}}),
+    ],
+)
+def test_unlike_measurements_never_share_a_front(run, entry, attack, saved):
+    results = load(run("a", entry("x"), entry("y")), run("b", entry("z", **attack), **saved))
+    assert list(map(labels, comparisons(results))) == [["x", "y"], ["z"]]
+    for function in (pareto_front, most_robust, finding):
+        with pytest.raises(ValueError, match="not comparable"):
+            function(results)
+
+
+def test_two_target_scenes_are_two_comparisons(run, entry):
+    folders = [
+        run(f"to{n}", entry("x", targeted=True), target=[[n] * 4] * 4, data={"dense": True})
+        for n in (0, 1)
+    ]
+    assert len(comparisons(load(*folders))) == 2
+
+
+def test_results_without_models_are_refused(run):
+    with pytest.raises(ValueError, match="name no models"):
+        load(run("empty"))

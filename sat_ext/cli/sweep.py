@@ -1,0 +1,70 @@
+"""`sat-ext sweep`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sat_ext.cli import options
+from sat_ext.cli.errors import explain
+from sat_ext.cli.measure import Trials
+from sat_ext.cli.options import option
+from sat_ext.cli.progress import Display, say
+from sat_ext.cli.report import say_report
+from sat_ext.cli.summary import brief
+
+_INSTEAD = "In place of the recipe's"
+
+
+def sweep(
+    recipe: Annotated[Path, typer.Argument(help="A TOML file: see docs/sweeps.md.")],
+    out: options.Out,
+    data: Annotated[str | None, option(_INSTEAD, "As for train.", "D")] = None,
+    model: Annotated[str | None, option(_INSTEAD, "The model to start from.", "M")] = None,
+    max_accuracy_loss: Annotated[
+        str | None, option(_INSTEAD, "What robustness may cost, such as 3.5%; 5%.", "SHARE")
+    ] = None,
+    dry_run: Annotated[bool, option(None, "Check everything, list the runs, and stop.")] = False,
+    device: options.Device = None,
+) -> int:
+    """Train and attack a grid of defenses. The same command skips the runs that are finished."""
+    from sat_ext.cli.devices import on_device
+    from sat_ext.report import comparisons, load
+    from sat_ext.report.findings import choice
+    from sat_ext.runtime import ranks
+    from sat_ext.sweep import Sweep, read_recipe
+    from sat_ext.sweep.table import CSV_FILE
+
+    read = read_recipe(recipe, data=data, model=model, max_accuracy_loss=max_accuracy_loss)
+    with on_device(device) as where:
+        work = Sweep(read, out, where)
+        count, first = len(work.cells), ranks.rank() == 0
+        say(
+            f"{work.data.name}: {count} runs (the starting model, and {count - 1} from "
+            f"{len(read.grid)} combinations), each attacked by "
+            f"{', '.join(attack.folder for attack in read.attacks)}; "
+            f"{len(work.finished)} finished, {count - len(work.finished)} to do"
+        )
+        if dry_run:
+            for name in work.cells:
+                say(f"  {name}{' (finished)' * (name in work.finished)}")
+            return 0
+        with Display() as display:
+            outcomes = work.run(
+                lambda name: lambda at: display.update(f"{name}: training", at.step, at.steps),
+                lambda name: Trials(display, f"{name}: ", lines=False),
+            )
+            for number, (name, outcome) in enumerate(outcomes, 1):
+                if isinstance(outcome, Exception):
+                    say(f"{number}/{count} {name} failed: {explain(outcome) or repr(outcome)}")
+                    continue
+                for entry in outcome:
+                    say(f"{number}/{count} {entry['folder']}: {brief(entry)}")
+    if first:
+        say(f"the table is in {out / CSV_FILE}")
+        say_report(out)
+        if work.failures:
+            say(f"failed, and tried again next time: {', '.join(f['name'] for f in work.failures)}")
+        for group in comparisons(load(out)):
+            say(f"{group[0].trial}: {choice(group)}")
+    return 1 if work.failures else 0
