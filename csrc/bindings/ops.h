@@ -1,9 +1,12 @@
 // From each schema to a checked plan. Device::run(plan, tensor) runs it where the tensor is.
 #pragma once
 
+#include <vector>
+
 #include "bindings/tensor.h"
 #include "core/cross_entropy.h"
 #include "core/heap.h"
+#include "core/layers.h"
 
 namespace sat::bindings {
 
@@ -59,6 +62,36 @@ struct Ops {
         loss);
   }
 
+  static void scale_relu_out(Tensor out, Tensor x, Tensor scale, Tensor shift) {
+    Device::run(plan_scale_relu(output("out", out), input("x", x), input("scale", scale),
+                                input("shift", shift)),
+                out);
+  }
+
+  static void relu_backward_out(Tensor out, Tensor relu_output, Tensor grad, MaybeTensor other,
+                                MaybeTensor scale) {
+    Device::run(
+        plan_relu_backward(output("out", out), input("output", relu_output), input("grad", grad),
+                           input("other", other, 0), input("scale", scale, 1)),
+        out);
+  }
+
+  using Pair = std::vector<int64_t>;
+
+  static void relu_max_pool_out(Tensor out, Tensor winners, Tensor x, Pair size, Pair stride,
+                                Pair padding) {
+    Device::run(plan_relu_max_pool(output("out", out), output("winners", winners), input("x", x),
+                                   {size, stride, padding}),
+                out);
+  }
+
+  static void relu_max_pool_backward_out(Tensor out, Tensor winners, Tensor grad, Pair size,
+                                         Pair stride, Pair padding) {
+    Device::run(plan_relu_max_pool_backward(output("out", out), input("winners", winners),
+                                            input("grad", grad), {size, stride, padding}),
+                out);
+  }
+
   template <class Library>
   static void implement(Library& m) {
     m.impl("heap_sum_out", TORCH_BOX(&heap_sum_out));
@@ -67,6 +100,10 @@ struct Ops {
     m.impl("linf_clip_", TORCH_BOX(&linf_clip_));
     m.impl("heap_step_", TORCH_BOX(&heap_step_));
     m.impl("capped_cross_entropy_out", TORCH_BOX(&capped_cross_entropy_out));
+    m.impl("scale_relu_out", TORCH_BOX(&scale_relu_out));
+    m.impl("relu_backward_out", TORCH_BOX(&relu_backward_out));
+    m.impl("relu_max_pool_out", TORCH_BOX(&relu_max_pool_out));
+    m.impl("relu_max_pool_backward_out", TORCH_BOX(&relu_max_pool_backward_out));
   }
 };
 

@@ -19,4 +19,14 @@ STABLE_TORCH_LIBRARY(sat_ext, m) {
       "capped_cross_entropy_out(Tensor(a!) loss, Tensor(b!)? grad, Tensor? upstream, "
       "Tensor logits, Tensor target, Tensor? weight, Tensor? cap_tensor, float cap, "
       "int ignore_index, float label_smoothing) -> ()");
+  m.def("scale_relu_out(Tensor(a!) out, Tensor x, Tensor scale, Tensor shift) -> ()");
+  m.def(
+      "relu_backward_out(Tensor(a!) out, Tensor output, Tensor grad, Tensor? other, "
+      "Tensor? scale) -> ()");
+  m.def(
+      "relu_max_pool_out(Tensor(a!) out, Tensor(b!) winners, Tensor x, "
+      "int[] size, int[] stride, int[] padding) -> ()");
+  m.def(
+      "relu_max_pool_backward_out(Tensor(a!) out, Tensor winners, Tensor grad, "
+      "int[] size, int[] stride, int[] padding) -> ()");
 }

@@ -1,5 +1,7 @@
 """Each op in plain PyTorch, with the same signature. These do not check their arguments."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -133,3 +135,46 @@ def capped_cross_entropy_with_grad(
 
     grad, loss = torch.func.grad(total, has_aux=True)(logits.detach())
     return loss, grad
+
+
+def scale_relu(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return (x * scale[:, None, None] + shift[:, None, None]).relu().to(x.dtype)
+
+
+def relu_backward(
+    output: Tensor, grad: Tensor, other: Tensor | None = None, *, scale: Tensor | None = None
+) -> Tensor:
+    total = grad.float() if other is None else grad.float() + other
+    if scale is not None:
+        total = total * scale[:, None, None]
+    return total.masked_fill(output <= 0, 0).to(output.dtype)
+
+
+def _window_corners(pooled: Tensor, pooling: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+    _, stride, padding = pooling
+    top, left = (
+        torch.arange(pooled.shape[2 + d], device=pooled.device) * stride[d] - padding[d]
+        for d in (0, 1)
+    )
+    return top[:, None], left
+
+
+def relu_max_pool(
+    x: Tensor, pooling: Sequence[Sequence[int]], ceil_mode: bool = False
+) -> tuple[Tensor, Tensor]:
+    size, stride, padding = map(list, pooling)
+    pooled, at = F.max_pool2d_with_indices(x.relu(), size, stride, padding, ceil_mode=ceil_mode)
+    top, left = _window_corners(pooled, pooling)
+    places = (at // x.shape[3] - top) * size[1] + at % x.shape[3] - left
+    return pooled, (places + 1).masked_fill(pooled == 0, 0).to(x.dtype)
+
+
+def relu_max_pool_backward(
+    winners: Tensor, grad: Tensor, pooling: Sequence[Sequence[int]], size: Sequence[int]
+) -> Tensor:
+    top, left = _window_corners(grad, pooling)
+    across, won, places = pooling[0][1], winners > 0, winners.long() - 1
+    at = (top + places // across) * size[1] + left + places % across
+    total = grad.new_zeros(*grad.shape[:2], size[0] * size[1], dtype=torch.float32)
+    total.scatter_add_(2, (at * won).flatten(2), grad.float().where(won, 0).flatten(2))
+    return total.unflatten(2, list(size)).to(grad.dtype)
