@@ -80,7 +80,7 @@ class Ascent:
         `labels` are the objective's arguments, with one row an image.
         """
         with evaluating(self.model, x.device):
-            network = self._current(x)
+            network = self.network(x)
             # The model as it is may run any Python at all, and collectives are left out of graphs.
             eager = network.path == "original" or rule.reduce is not None
             run = partial(_ascend, network) if eager else self._replayer
@@ -97,19 +97,25 @@ class Ascent:
         for x in batches:
             with evaluating(self.model, x.device):
                 if network is None:
-                    network = self._current(x)
+                    network = self.network(x)
                     network.refresh()
                 results.append(network.logits(x))
         return results
 
-    def _current(self, x: Tensor) -> Network:
+    def network(self, x: Tensor) -> Network:
+        """The stand-in for the model as it is now. Call it inside `evaluating`."""
         network = self._surrogate.network(x)
         if network is not self._network:
             self._network, self._replayer = network, Replayer(partial(_ascend, network))
         return network
 
 
-def _ascend(
+def _ascend(network: Network, *tensors: Tensor, rule: Rule) -> Tensors:
+    with network.ready():
+        return _take_steps(network, *tensors, rule=rule)
+
+
+def _take_steps(
     network: Network,
     delta: Tensor,
     eps: Tensor,
@@ -120,19 +126,27 @@ def _ascend(
     *labels: Tensor,
     rule: Rule,
 ) -> Tensors:
-    network.refresh()
     delta, total = delta.clone(), total.clone()
     sharedness, bounds = rule.sharedness, rule.space.tensor_bounds(x)
     batches = list(zip(*(tensor.chunk(rule.batches) for tensor in (x, *labels)), strict=True))
     x_adv = torch.empty_like(batches[0][0], dtype=delta.dtype)
     ops.heap_apply(batches[0][0], delta, sharedness, bounds=bounds, out=x_adv)
+    plain = not (len(decays) or any(rule.tiles) or rule.reduce)
+    # An image with a perturbation of its own and no gradient never moves again, so it need not be
+    # run again. A GPU would have to wait to learn which, and the model as it is may be random.
+    settles = plain and sharedness == rule.batches == 1 and x.is_cpu and network.path != "original"
+    settles, moving = settles and bool((delta.abs() <= eps).all()), None
     for k, size in enumerate(sizes):
         # At the clipped image, not through the clip: that would make the attack much weaker.
-        grad, group = network.gradient(
-            x_adv, batches[k % len(batches)][1:], rule.objective, sharedness
-        )
+        own = batches[k % len(batches)][1:]
+        if moving is None or len(moving) == len(x):
+            grad, group = network.gradient(x_adv, own, rule.objective, sharedness)
+        else:
+            grad = network.gradient_of(moving, x_adv, own, rule.objective)
+        if settles:
+            moving = grad.flatten(1).any(1).nonzero()[:, 0]
         upcoming = batches[(k + 1) % len(batches)][0]
-        if group == 1 and not (len(decays) or any(rule.tiles) or rule.reduce):
+        if group == 1 and plain:
             ops.heap_step_(delta, x_adv, upcoming, grad, sharedness, size, eps, bounds=bounds)
             continue
         grad = ops.heap_sum(grad, sharedness // group, skip_nonfinite=True)

@@ -53,22 +53,25 @@ class Replayer:
             return function(*tensors)
         shapes = tuple((t.shape, t.stride(), t.dtype, t.device) for t in tensors)
         entry = self._entry((shapes, tuple(settings.items())))
-        with _side_stream(tensors[0].device):
-            if entry.calls <= self._warm_up:
-                return function(*tensors)
-            if entry.graph is None:
-                entry.inputs = tuple(torch.empty_like(tensor) for tensor in tensors)
-                try:
-                    entry.graph, entry.outputs = _record(function, entry.inputs, self.graphs)
-                except RuntimeError as error:
-                    self.failure = str(error).partition("\n")[0] or type(error).__name__
-                    self._entries.clear()
+        if entry.graph is None:
+            with _side_stream(tensors[0].device):
+                if entry.calls > self._warm_up:
+                    self._capture(entry, function, tensors)
+                if entry.graph is None:
                     return function(*tensors)
-            for static, tensor in zip(entry.inputs, tensors, strict=True):
-                static.copy_(tensor)
-            entry.graph.replay()
+        for static, tensor in zip(entry.inputs, tensors, strict=True):
+            static.copy_(tensor)
+        entry.graph.replay()
         # The next replay of any of these graphs overwrites the outputs.
         return tuple(output.clone() for output in entry.outputs)
+
+    def _capture(self, entry: _Entry, function: Callable[..., Tensors], tensors: Tensors) -> None:
+        entry.inputs = tuple(torch.empty_like(tensor) for tensor in tensors)
+        try:
+            entry.graph, entry.outputs = _record(function, entry.inputs, self.graphs)
+        except RuntimeError as error:
+            self.failure = str(error).partition("\n")[0] or type(error).__name__
+            self._entries.clear()
 
     def _entry(self, key: Hashable) -> _Entry:
         entry = self._entries.setdefault(key, _Entry())

@@ -1,18 +1,17 @@
 """Three ways to take a model's input gradient: as it is, under autocast, and frozen."""
 
-import copy
-from collections.abc import Callable
-from itertools import chain
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from sat_ext.runtime.frozen import FusedConv, Pass, freeze
-from sat_ext.runtime.frozen.layers import Stem
+from sat_ext.runtime.frozen import FrozenLayer, Pass, Stem, freeze
 from sat_ext.runtime.model import logits_of
 
 Pull = Callable[..., tuple[Tensor, Tensor]]
-"""From logits and per-image tensors to a function of those logits, and the loss's gradient there."""
+"""From logits and per-image tensors to a function of the logits, and the loss's gradient by it."""
 
 _CAST_ONCE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
 # Picking out the live images costs about a fifth of a backward pass.
@@ -29,41 +28,65 @@ class Network:
         self.module = module
         self.dtype = dtype
         self.chunk_elements: int | None = None
-        """How many input elements go through at once; all of them by default."""
+        """About how many input elements go through at once; all of them by default."""
         self.classes: int | None = None
         """Known once it has run."""
 
     def refresh(self) -> None:
         """Take up the user's weights as they are now."""
 
+    def release(self) -> None:
+        """Free what `refresh` made, which would add to the peak of a training pass."""
+
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        try:
+            self.refresh()
+            yield
+        finally:
+            self.release()
+
     def gradient(
         self, x: Tensor, labels: tuple[Tensor, ...], pull: Pull, sharedness: int = 1
     ) -> tuple[Tensor, int]:
         """The input gradient, and `group`: each row is already the sum over that many images."""
-        size = len(x) if self.chunk_elements is None else self.chunk_elements // x[0].numel()
-        group = sharedness if self.sums_heaps else 1
-        if size < len(x):
-            group = _largest_divisor(group, max(size, 1))
-            size = max(size // group, 1) * group
+        size, group = self._chunking(x, sharedness if self.sums_heaps else 1)
         chunks = zip(*(tensor.split(size) for tensor in (x, *labels)), strict=True)
         grads = [self._chunk_gradient(pull, group, *chunk) for chunk in chunks]
         return grads[0] if len(grads) == 1 else torch.cat(grads), group
 
+    def gradient_of(
+        self, rows: Tensor, x: Tensor, labels: tuple[Tensor, ...], pull: Pull
+    ) -> Tensor:
+        """The input gradient of the images `rows`, and zero for the others, which are not run."""
+        grad = torch.zeros_like(x)
+        if len(rows):
+            grad[rows] = self.gradient(x[rows], tuple(t[rows] for t in labels), pull)[0]
+        return grad
+
     def logits(self, x: Tensor) -> Tensor:
-        size = len(x) if self.chunk_elements is None else self.chunk_elements // x[0].numel()
-        chunks = x.split(max(size, 1))
-        return torch.cat([logits_of(self._forward(chunk, Pass(chunk))) for chunk in chunks])
+        chunks = x.split(self._chunking(x, 1)[0])
+        return torch.cat([logits_of(self._forward(part, Pass(len(part), part))) for part in chunks])
+
+    def _chunking(self, x: Tensor, heap: int) -> tuple[int, int]:
+        """Images a chunk, about equally many in each, and a group that divides chunk and heap."""
+        if self.chunk_elements is None or x.numel() <= self.chunk_elements:
+            return max(len(x), 1), heap
+        limit = max(self.chunk_elements // x[0].numel(), 1)
+        group = next(n for n in range(min(heap, limit), 0, -1) if heap % n == 0)
+        chunks = math.ceil(len(x) / (limit // group * group))
+        return math.ceil(len(x) / (chunks * group)) * group, group
 
     def _chunk_gradient(self, pull: Pull, group: int, x: Tensor, *labels: Tensor) -> Tensor:
-        state = Pass(x[: -(-len(x) // group)].detach().requires_grad_(), group)
+        state = Pass(len(x), x[: math.ceil(len(x) / group)].detach().requires_grad_(), group)
         with torch.enable_grad():
             logits = logits_of(self._forward(x, state))
             self.classes = logits.shape[1]
             output, direction = pull(logits, *labels)
         alive = output.requires_grad
-        if alive and x.is_cpu:
+        if alive and x.is_cpu and direction.ndim == 2:
             # An image past the loss's cap has no gradient. A GPU could not tell without waiting.
-            live = direction.flatten(1).any(1).nonzero()[:, 0]
+            live = direction.any(1).nonzero()[:, 0]
             alive = len(live) > 0
             state.live = live if len(live) <= _LIVE_SHARE * len(x) else None
         if not alive:
@@ -83,20 +106,28 @@ class Autocast(Network):
         super().__init__(module, torch.float32)
         self._layout = layout
         self._weights = [
-            (layer, name, weight)
+            (layer._parameters, name, weight)
             for layer in module.modules()
             if type(layer) in _CAST_ONCE
             for name, weight in layer.named_parameters(recurse=False)
         ]
 
     def refresh(self) -> None:
-        for layer, name, weight in self._weights:
-            cast = weight.detach().to(self.dtype, memory_format=self._layout_of(weight))
-            layer._parameters[name] = nn.Parameter(cast, requires_grad=False)
+        for parameters, name, weight in self._weights:
+            cast = weight.to(self.dtype, memory_format=self._layout_of(weight))
+            parameters[name] = nn.Parameter(cast, requires_grad=False)
+
+    def release(self) -> None:
+        for parameters, name, weight in self._weights:
+            parameters[name] = weight
 
     def _forward(self, x: Tensor, state: Pass) -> object:
         with self._precision(x):
-            return self.module(state.source.clone(memory_format=self._layout_of(x)))
+            return self.module(self._own_copy(state.source))
+
+    def _own_copy(self, x: Tensor) -> Tensor:
+        """The model may change its input in place."""
+        return x.clone(memory_format=self._layout_of(x))
 
     def _layout_of(self, tensor: Tensor) -> torch.memory_format:
         return self._layout if tensor.ndim == 4 else torch.contiguous_format
@@ -115,9 +146,8 @@ class Frozen(Autocast):
     path = "frozen"
 
     def __init__(self, module: nn.Module, x: Tensor) -> None:
-        traced: fx.GraphModule = freeze(module, x)
-        super().__init__(traced, torch.channels_last)
-        self._layers = [layer for layer in traced.children() if isinstance(layer, FusedConv)]
+        super().__init__(freeze(module, x), torch.channels_last)
+        self._layers = [layer for layer in self.module.children() if isinstance(layer, FrozenLayer)]
         self.sums_heaps = any(isinstance(layer, Stem) for layer in self._layers)
 
     def refresh(self) -> None:
@@ -125,19 +155,11 @@ class Frozen(Autocast):
         for layer in self._layers:
             layer.refresh(self.dtype)
 
+    def release(self) -> None:
+        super().release()
+        for layer in self._layers:
+            layer.release()
+
     def _forward(self, x: Tensor, state: Pass) -> object:
-        if not self.sums_heaps:
-            x = state.source.clone(memory_format=self._layout_of(x))
         with self._precision(x):
-            return self.module(x, state)
-
-
-def private_copy(model: nn.Module) -> nn.Module:
-    """New modules around the user's own tensors, so that the weights are always current."""
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    tensors = chain(model.parameters(), model.buffers(), filter(torch.is_tensor, attributes))
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
-
-
-def _largest_divisor(number: int, limit: int) -> int:
-    return next(n for n in range(min(number, limit), 0, -1) if number % n == 0)
+            return self.module(x if self.sums_heaps else self._own_copy(state.source), state)

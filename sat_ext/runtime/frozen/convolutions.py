@@ -1,18 +1,31 @@
 """One convolution at fixed weights, forward and backward, through each device's best library."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 
-@dataclass(frozen=True)
-class Geometry:
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
+class Geometry(NamedTuple):
+    size: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
     groups: int
+
+    def output(self, image: Sequence[int]) -> list[int]:
+        """The result's height and width."""
+        return [steps + 1 for steps, _ in self._walk(image)]
+
+    def unread(self, image: Sequence[int]) -> list[int]:
+        """The trailing rows and columns that the stride never reaches."""
+        return [rest for _, rest in self._walk(image)]
+
+    def _walk(self, image: Sequence[int]) -> list[tuple[int, int]]:
+        axes = zip(image, self.size, self.stride, self.padding, self.dilation, strict=True)
+        return [divmod(n + 2 * pad - gap * (k - 1) - 1, stride) for n, k, stride, pad, gap in axes]
 
 
 class Convolution:
@@ -28,21 +41,17 @@ class Convolution:
             y += residual
         return y.relu_() if relu else y
 
-    def backward(self, grad: Tensor, size: torch.Size) -> Tensor:
-        """The gradient of an input whose height and width are `size`."""
+    def backward(self, grad: Tensor, image: Sequence[int]) -> Tensor:
+        """The gradient of an input of this height and width."""
         g = self.geometry
         return F.conv_transpose2d(
-            grad, self.weight, None, g.stride, g.padding, self._unread(size), g.groups, g.dilation
+            grad, self.weight, None, g.stride, g.padding, g.unread(image), g.groups, g.dilation
         )
 
-    def _unread(self, size: torch.Size) -> list[int]:
-        """The trailing rows and columns that the stride never reaches."""
-        g = self.geometry
-        axes = zip(size, self.weight.shape[2:], g.stride, g.padding, g.dilation, strict=True)
-        return [(n + 2 * pad - gap * (k - 1) - 1) % stride for n, k, stride, pad, gap in axes]
 
+class Cudnn(Convolution):
+    """Bias, residual and ReLU in the convolution's own kernel."""
 
-class _Cudnn(Convolution):
     def forward(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
         if not relu:
             return super().forward(x, residual, relu)
@@ -53,42 +62,57 @@ class _Cudnn(Convolution):
         return torch.cudnn_convolution_add_relu(x, self.weight, residual, 1, *rest)
 
 
-class _OneDnn(Convolution):
-    """Weights are put in oneDNN's own layout once, where `conv2d` does it on every call."""
+class OneDnn(Convolution):
+    """Fused like `Cudnn`, on weights put in oneDNN's layouts once, not by every call."""
 
-    _forward_weight: Tensor | None = None
     _backward_weight: Tensor | None = None
 
     def forward(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
-        g, library = self.geometry, torch.ops.mkldnn
-        how = (g.padding, g.stride, g.dilation, g.groups)
-        if self._forward_weight is None:
-            self._forward_weight = library._reorder_convolution_weight(self.weight, *how, x.shape)
-        rest = (self._forward_weight, self.bias, *how)
+        if self._backward_weight is None:
+            self._pack(x.shape)
+        g, fused = self.geometry, torch.ops.mkldnn._convolution_pointwise
+        rest = (self.weight, self.bias, g.padding, g.stride, g.dilation, g.groups)
         if residual is None:
-            return library._convolution_pointwise.default(
-                x, *rest, "relu" if relu else "none", [], ""
-            )
-        return library._convolution_pointwise.binary(
-            x, residual, *rest, "add", None, "relu" if relu else None, [], None
+            return fused.default(x, *rest, "relu" if relu else "none", [], "")
+        return fused.binary(x, residual, *rest, "add", None, "relu" if relu else None, [], None)
+
+    def backward(self, grad: Tensor, image: Sequence[int]) -> Tensor:
+        g = self._backward_geometry()
+        if g is not self.geometry:
+            down, across = self.geometry.stride
+            spread = grad.new_zeros(len(grad), *g.output(image), grad.shape[1]).permute(0, 3, 1, 2)
+            spread[..., ::down, ::across] = grad
+            grad = spread
+        how = (g.padding, g.unread(image), g.stride, g.dilation, g.groups)
+        return torch.ops.mkldnn._convolution_transpose_pointwise(
+            grad, self._backward_weight, None, *how, "none", [], ""
         )
 
-    def backward(self, grad: Tensor, size: torch.Size) -> Tensor:
-        g, library = self.geometry, torch.ops.mkldnn
-        how = (g.padding, self._unread(size), g.stride, g.dilation, g.groups)
-        if self._backward_weight is None:
-            self._backward_weight = library._reorder_convolution_transpose_weight(
-                self.weight, *how, grad.shape
-            )
-        return library._convolution_transpose_pointwise(
-            grad, self._backward_weight, None, *how, "none", [], ""
+    def _backward_geometry(self) -> Geometry:
+        # A strided depthwise pass is many times slower than one over a gradient spread with zeros.
+        g = self.geometry
+        depthwise = g.groups > 1 and self.weight.shape[1] == 1
+        return g._replace(stride=(1, 1)) if depthwise and max(g.stride) > 1 else g
+
+    def _pack(self, shape: Sequence[int]) -> None:
+        library, image = torch.ops.mkldnn, shape[2:]
+        g = self._backward_geometry()
+        how = (g.padding, g.unread(image), g.stride, g.dilation, g.groups)
+        self._backward_weight = library._reorder_convolution_transpose_weight(
+            self.weight, *how, [shape[0], len(self.weight), *g.output(image)]
+        )
+        g = self.geometry
+        self.weight = library._reorder_convolution_weight(
+            self.weight, g.padding, g.stride, g.dilation, g.groups, shape
         )
 
 
 def convolution(weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Convolution:
-    # PyTorch's own depthwise kernels are not reached through cuDNN's fused entry points.
-    if weight.is_cuda and torch.backends.cudnn.is_acceptable(weight) and geometry.groups == 1:
-        return _Cudnn(weight, bias, geometry)
-    if weight.is_cpu and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
-        return _OneDnn(weight, bias, geometry)
+    cudnn, onednn = torch.backends.cudnn, torch.backends.mkldnn
+    # Not `cudnn.is_acceptable`, which refuses bfloat16. Grouped convolutions stay with `conv2d`,
+    # since PyTorch's own depthwise kernels are not reached through cuDNN's fused entry points.
+    if weight.is_cuda and cudnn.is_available() and cudnn.enabled and geometry.groups == 1:
+        return Cudnn(weight, bias, geometry)
+    if weight.is_cpu and onednn.is_available() and onednn.enabled:
+        return OneDnn(weight, bias, geometry)
     return Convolution(weight, bias, geometry)

@@ -1,5 +1,6 @@
 """The fused layers of a frozen model. Their backward passes give input gradients only."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,15 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from sat_ext import ops
+from sat_ext.ops import layers as kernels
 from sat_ext.runtime.frozen.convolutions import Convolution, Geometry, convolution
 
-CHANNELS_LAST = torch.channels_last
+# The CPU folds through a float32 temporary, and a large one would be paged in afresh every time.
+_FOLD_ELEMENTS = 1 << 20
 
 
 @dataclass
 class Pass:
     """What the layers share during one forward and backward pass."""
 
+    images: int
     source: Tensor
     """The tensor that is differentiated: one row for each `group` images."""
     group: int = 1
@@ -33,61 +37,128 @@ class Norm:
     bias: Tensor | None
     eps: float
 
+    def fold(self, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`scale` and `shift` such that `norm(x + bias)` is `x * scale + shift`."""
+        scale = (self.variance + self.eps).rsqrt_()
+        if self.weight is not None:
+            scale *= self.weight
+        centre = self.mean if bias is None else self.mean - bias
+        shift = -centre * scale if self.bias is None else self.bias.addcmul(centre, scale, value=-1)
+        return scale, shift
 
-class FusedConv(nn.Module):
-    """`relu(norm(conv(x)) + residual)`, where all but the convolution is optional."""
+
+@dataclass
+class Ending:
+    """What follows a convolution within its layer."""
+
+    relu: bool = False
+    pooling: kernels.Pooling | None = None
+    """Max-pooling, after the ReLU."""
+    ceil_mode: bool = False
+    forks: bool = False
+    """Return the output twice, so that its two gradients are added in the ReLU's own pass."""
+
+
+class FrozenLayer(nn.Module):
+    """Called with the `Pass` first, between `refresh` and `release`."""
+
+    dtype: torch.dtype
+
+    def refresh(self, dtype: torch.dtype) -> None:
+        """Fold the user's weights as they are now."""
+        self.dtype = dtype
+
+    def release(self) -> None:
+        """Give back the memory of what was folded, if that is much."""
+
+    def laid_out(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype).contiguous(memory_format=torch.channels_last)
+
+
+class NormRelu(FrozenLayer):
+    """`relu(norm(x))` where no convolution can take it in, as in pre-activation networks."""
+
+    def __init__(self, norm: Norm) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def refresh(self, dtype: torch.dtype) -> None:
+        super().refresh(dtype)
+        self.scale, self.shift = self.norm.fold()
+
+    def forward(self, state: Pass, x: Tensor) -> Tensor:
+        return _NormRelu.apply(self, x)
+
+
+class _NormRelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: NormRelu, x: Tensor) -> Tensor:
+        y = kernels.scale_relu(layer.laid_out(x), layer.scale, layer.shift)
+        ctx.layer = layer
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
+        (y,), layer = ctx.saved_tensors, ctx.layer
+        return None, kernels.relu_backward(y, layer.laid_out(grad), scale=layer.scale)
+
+
+class FusedConv(FrozenLayer):
+    """`pool(relu(norm(conv(x)) + residual))`, where all but the convolution is optional."""
+
+    kernel: Convolution
 
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
         assert not isinstance(conv.padding, str)
-        self.geometry = Geometry(conv.stride, conv.padding, conv.dilation, conv.groups)
+        size = conv.weight.shape[2:]
+        self.geometry = Geometry(size, conv.stride, conv.padding, conv.dilation, conv.groups)
         self.tensors = (conv.weight, conv.bias)
         self.norm: Norm | None = None
-        self.relu = False
-        self.forks = False
-        """Return the output twice, so that its two gradients are added in the ReLU's own pass."""
+        self.ending = Ending()
         self.shortcut: FusedConv | None = None
         """The residual's convolution. This one adds both biases, which saves that one a pass."""
         self.is_shortcut = False
-        self.kernel: Convolution
 
     def refresh(self, dtype: torch.dtype) -> None:
-        """Fold the user's weights as they are now."""
-        weight = self.tensors[0]
+        super().refresh(dtype)
         scale, bias = self._fold()
-        if self.shortcut is not None:
-            bias = bias + self.shortcut._fold()[1]
-        folded = torch.empty_like(weight, dtype=dtype, memory_format=CHANNELS_LAST)
-        torch.mul(weight, scale.view(-1, 1, 1, 1), out=folded)
-        self.kernel = convolution(
-            folded, None if self.is_shortcut else bias.to(dtype), self.geometry
-        )
+        if self.shortcut is not None and (lent := self.shortcut._fold()[1]) is not None:
+            bias = lent if bias is None else bias + lent
+        bias = None if bias is None or self.is_shortcut else bias.to(dtype)
+        self.kernel = convolution(_scaled(self.tensors[0], scale, dtype), bias, self.geometry)
 
-    def _fold(self) -> tuple[Tensor, Tensor]:
+    def release(self) -> None:
+        vars(self).pop("kernel", None)
+
+    def _fold(self) -> tuple[Tensor | None, Tensor | None]:
         """The factor on each output channel, and what is then added to it."""
-        (weight, bias), norm = self.tensors, self.norm
-        if norm is None:
-            return weight.new_ones(1), weight.new_zeros(len(weight)) if bias is None else bias
-        scale = (norm.variance + norm.eps).rsqrt_()
-        if norm.weight is not None:
-            scale *= norm.weight
-        shift = (-norm.mean if bias is None else bias - norm.mean).mul_(scale)
-        return scale, shift if norm.bias is None else shift.add_(norm.bias)
+        bias = self.tensors[1]
+        return (None, bias) if self.norm is None else self.norm.fold(bias)
 
     def forward(self, state: Pass, x: Tensor, residual: Tensor | None = None) -> Any:
-        return _Convolve.apply(self, state, x, residual, None)
+        if residual is None or residual.shape == self._output_shape(x):
+            return _Convolve.apply(self, self.ending, state, x, residual, None)
+        # The sum broadcasts at this image size, as it did not at the one that was traced.
+        y = _Convolve.apply(self, Ending(), state, x, None, None) + residual
+        y = y.relu() if self.ending.relu else y
+        return (y, y) if self.ending.forks else y
+
+    def _output_shape(self, x: Tensor) -> tuple[int, ...]:
+        return len(x), len(self.tensors[0]), *self.geometry.output(x.shape[2:])
 
     def read(self, x: Tensor) -> Tensor:
         """An input as the kernel wants it."""
-        return _laid_out(x, self.kernel.weight.dtype)
+        return self.laid_out(x)
 
-    def pull(self, grad: Tensor, size: torch.Size, state: Pass) -> Tensor:
+    def pull(self, grad: Tensor, image: Sequence[int], state: Pass) -> Tensor:
         """From the gradient of the convolution's output to that of its input."""
-        if state.live is None:
-            return self.kernel.backward(grad, size)
+        if state.live is None or len(grad) != state.images:  # Rows may be patches, not images.
+            return self.kernel.backward(grad, image)
         # As NHWC, an image is one run of memory, which the indexing kernels copy whole.
         some = grad.permute(0, 2, 3, 1).index_select(0, state.live).permute(0, 3, 1, 2)
-        some = self.kernel.backward(some, size).permute(0, 2, 3, 1)
+        some = self.kernel.backward(some, image).permute(0, 2, 3, 1)
         whole = some.new_zeros((len(grad), *some.shape[1:]))
         return whole.index_copy_(0, state.live, some).permute(0, 3, 1, 2)
 
@@ -107,22 +178,22 @@ class Stem(FusedConv):
     def refresh(self, dtype: torch.dtype) -> None:
         super().refresh(dtype)
         zeros = self.tensors[0].new_zeros(1, self.channels, 1, 1)
-        self.offset = self.affine(zeros.clone())
+        self.offset = self.affine(zeros)
         self.slope = self.affine(zeros + 1) - self.offset
 
     def forward(self, state: Pass, x: Tensor, residual: Tensor | None = None) -> Any:
-        return _Convolve.apply(self, state, state.source, residual, x.detach())
+        return _Convolve.apply(self, self.ending, state, state.source, None, x.detach())
 
     def read(self, x: Tensor) -> Tensor:
         # Not folded into the weights: the mean would leak into the zero padding, and centring
         # before rounding keeps more of each pixel.
-        out = torch.empty_like(x, dtype=self.kernel.weight.dtype, memory_format=CHANNELS_LAST)
+        out = torch.empty_like(x, dtype=self.dtype, memory_format=torch.channels_last)
         return torch.addcmul(self.offset, x, self.slope, out=out)
 
-    def pull(self, grad: Tensor, size: torch.Size, state: Pass) -> Tensor:
+    def pull(self, grad: Tensor, image: Sequence[int], state: Pass) -> Tensor:
         if state.group > 1:
-            grad = ops.heap_sum(grad, state.group, skip_nonfinite=True).to(grad.dtype)
-        grad = self.kernel.backward(grad, size)
+            grad = self.laid_out(ops.heap_sum(grad, state.group, skip_nonfinite=True))
+        grad = super().pull(grad, image, state)
         return torch.mul(grad, self.slope, out=torch.empty_like(state.source))
 
 
@@ -131,37 +202,52 @@ class _Convolve(torch.autograd.Function):
     def forward(
         ctx: Any,
         layer: FusedConv,
+        ending: Ending,
         state: Pass,
         x: Tensor,
         residual: Tensor | None,
         images: Tensor | None,
     ) -> Any:
-        ctx.layer, ctx.state, ctx.size = layer, state, x.shape[2:]
+        """The stem reads `images`, and is differentiated by an `x` with a row for each group."""
+        ctx.layer, ctx.ending, ctx.state, ctx.image = layer, ending, state, x.shape[2:]
         ctx.set_materialize_grads(False)
         x = layer.read(x if images is None else images)
         if residual is not None:
-            residual = _laid_out(residual, x.dtype)
-        y = layer.kernel.forward(x, residual, layer.relu)
-        if layer.relu:
+            residual = layer.laid_out(residual)
+        y = layer.kernel.forward(x, residual, ending.relu)
+        if ending.pooling is not None:
+            y, winners = kernels.relu_max_pool(layer.laid_out(y), ending.pooling, ending.ceil_mode)
+            ctx.save_for_backward(winners)
+        elif ending.relu:
             # The output is its own mask, and the only thing kept: a packed copy would cost a pass.
-            ctx.save_for_backward(y)
-        return (y, y.detach()) if layer.forks else y
+            ctx.save_for_backward(y := layer.laid_out(y))
+        return (y, y.detach()) if ending.forks else y
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        layer = ctx.layer
-        given = [_laid_out(grad, layer.kernel.weight.dtype) for grad in grads if grad is not None]
+        layer, ending = ctx.layer, ctx.ending
+        given = [layer.laid_out(grad) for grad in grads if grad is not None]
         if not given:
-            return (None,) * 5
-        grad = relu_backward(ctx.saved_tensors[0], *given) if layer.relu else given[0]
-        wants_x, wants_residual = ctx.needs_input_grad[2:4]
-        pulled = layer.pull(grad, ctx.size, ctx.state) if wants_x else None
-        return None, None, pulled, grad if wants_residual else None, None
+            return (None,) * 6
+        grad = given[0]
+        if ending.pooling is not None:
+            unpooled = layer.geometry.output(ctx.image)
+            (winners,) = ctx.saved_tensors
+            grad = kernels.relu_max_pool_backward(winners, grad, ending.pooling, unpooled)
+        elif ending.relu:
+            grad = kernels.relu_backward(*ctx.saved_tensors, *given)
+        wants_x, wants_residual = ctx.needs_input_grad[3:5]
+        pulled = layer.pull(grad, ctx.image, ctx.state) if wants_x else None
+        return None, None, None, pulled, grad if wants_residual else None, None
 
 
-def relu_backward(output: Tensor, grad: Tensor, other: Tensor | None = None) -> Tensor:
-    return torch.ops.aten.threshold_backward(grad if other is None else grad + other, output, 0)
-
-
-def _laid_out(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype).contiguous(memory_format=CHANNELS_LAST)
+def _scaled(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Each output channel times its factor, rounded once and channels-last."""
+    out = torch.empty_like(weight, dtype=dtype, memory_format=torch.channels_last)
+    if scale is None:
+        return out.copy_(weight)
+    rows = max(_FOLD_ELEMENTS // weight[0].numel(), 1) if weight.is_cpu else len(weight)
+    parts = (tensor.split(rows) for tensor in (weight, scale.view(-1, 1, 1, 1), out))
+    for part, factor, result in zip(*parts, strict=True):
+        torch.mul(part, factor, out=result)
+    return out

@@ -1,5 +1,10 @@
-"""A model as a `torch.fx` graph from images to logits, with the shapes of one example run."""
+"""A model as a `torch.fx` graph that means what its code means, with one run's shapes.
 
+Plain tracing loses two things: that `a += b` changes `a` under all its names, and that gradients
+are off or custom for a stretch. The first is made explicit where it can be; all else is refused.
+"""
+
+import operator
 import sys
 from typing import Any
 
@@ -10,6 +15,33 @@ from torch.nn import functional as F
 from sat_ext.runtime.model import logits_of
 
 _NO_OPS = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_OUT_OF_PLACE = {
+    operator.iadd: operator.add,
+    operator.isub: operator.sub,
+    operator.imul: operator.mul,
+    operator.itruediv: operator.truediv,
+    **{f"{name}_": name for name in ("add", "sub", "mul", "div")},
+}
+
+
+def trace(model: nn.Module, x: Tensor) -> fx.GraphModule:
+    """Trace `model`, which must be a private copy: tracing runs its code on stand-ins."""
+    root = _Root(model)
+    with torch.enable_grad():
+        traced = fx.GraphModule(root, _Tracer(x.device).trace(root))
+    with torch.no_grad():
+        logits_of(_Recorder(traced).run(x.clone()))
+    for node in traced.graph.nodes:
+        if node.op == "call_module":
+            continue
+        if node.target == "view" and not any(isinstance(a, torch.dtype) for a in node.args):
+            node.target = "reshape"  # Activations will be channels-last.
+        elif node.target in _OUT_OF_PLACE and node.meta["shape"] is not None:
+            node.target = _OUT_OF_PLACE[node.target]
+        elif node.target is F.dropout and node.kwargs.get("training") is False:
+            node.replace_all_uses_with(node.args[0])
+            traced.graph.erase_node(node)
+    return traced
 
 
 class _Root(nn.Module):
@@ -23,6 +55,20 @@ class _Root(nn.Module):
         return self.model(x)
 
 
+def _in_place(function: Any) -> Any:
+    return lambda self, other: self.tracer.create_proxy(
+        "call_function", function, (self, other), {}
+    )
+
+
+class _Proxy(fx.Proxy):
+    __iadd__ = _in_place(operator.iadd)
+    __isub__ = _in_place(operator.isub)
+    __imul__ = _in_place(operator.imul)
+    __itruediv__ = _in_place(operator.itruediv)
+    __ipow__ = _in_place(operator.ipow)
+
+
 class _Tracer(fx.Tracer):
     # Otherwise arithmetic on a buffer is done once, while tracing, and goes stale.
     proxy_buffer_attributes = True
@@ -31,8 +77,14 @@ class _Tracer(fx.Tracer):
         super().__init__()
         self._device = device
 
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        # A custom function's `forward` runs without gradients too.
+        if not torch.is_grad_enabled():
+            raise TypeError("it uses no_grad or a custom autograd function")
+        return _Proxy(node, self)
+
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if type(m) in _NO_OPS and not m.training:
+        if type(m) in _NO_OPS and not m.training and args:
             return args[0]
         if type(m) in _torchvision_normalisers():
             mean, std = (
@@ -50,26 +102,34 @@ def _torchvision_normalisers() -> list[type]:
 
 
 class _Recorder(fx.Interpreter):
+    """Notes each node's shape, and makes the later readers of a changed tensor read the change.
+
+    After that no node sees a write through another name, so nodes may be fused and moved.
+    """
+
+    def __init__(self, traced: fx.GraphModule) -> None:
+        super().__init__(traced, garbage_collect_values=False)
+        self.extra_traceback = False
+        self._versions: dict[fx.Node, list[int]] = {}
+
     def run_node(self, node: fx.Node) -> Any:
-        value = super().run_node(node)
+        inputs = node.all_input_nodes
+        if any(self._changed(source) for source in inputs):
+            raise TypeError("it changes a tensor in place and reads it through another view")
+        value = self.env[node] = super().run_node(node)
         node.meta["shape"] = value.shape if isinstance(value, Tensor) else None
+        self._versions[node] = _versions(value)
+        for source in inputs:
+            if self._changed(source) and self.env[source] is value and source.op != "get_attr":
+                source.replace_all_uses_with(node, lambda user: user > node)
+            if all(user <= node for user in source.users):
+                del self.env[source]
         return value
 
-
-def trace(model: nn.Module, x: Tensor) -> fx.GraphModule:
-    """Trace `model`, which must be a private copy: tracing runs its code on stand-ins."""
-    root = _Root(model)
-    traced = fx.GraphModule(root, _Tracer(x.device).trace(root))
-    for node in traced.graph.nodes:
-        if node.op == "call_method" and node.target == "view" and not _is_cast(node):
-            node.target = "reshape"  # Activations will be channels-last.
-        elif node.target is F.dropout and node.kwargs.get("training") is False:
-            node.replace_all_uses_with(node.args[0])
-            traced.graph.erase_node(node)
-    traced.recompile()
-    logits_of(_Recorder(traced).run(x.clone()))
-    return traced
+    def _changed(self, node: fx.Node) -> bool:
+        return _versions(self.env[node]) != self._versions[node]
 
 
-def _is_cast(view: fx.Node) -> bool:
-    return any(isinstance(argument, torch.dtype) for argument in view.args)
+def _versions(value: Any) -> list[int]:
+    values = value if isinstance(value, tuple | list) else [value]
+    return [item._version for item in values if isinstance(item, Tensor)]

@@ -1,0 +1,110 @@
+"""Holding a faster network against the model's own logits and gradient."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sat_ext.runtime.fingerprint import Fingerprint
+from sat_ext.runtime.networks import Network
+
+# Relative errors. In fp32 only a few flipped ReLUs separate a right rewrite from the original.
+# In bf16 a right gradient has about 93% of its signs right, so that only catches a collapse.
+_TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.7}
+
+
+class Disagreement(Exception):
+    pass
+
+
+class Check:
+    """The model's own logits on a few images, and its gradient along a random direction."""
+
+    def __init__(self, model: nn.Module, x: Tensor) -> None:
+        self.model, self.x = model, x
+        self.activations: list[int] = []
+        """The elements of each tensor that the model keeps for its backward pass."""
+        self.obstacle: str | None = None
+        """Why only the model itself will do, if that is so."""
+        self._direction: Tensor | None = None
+        original, draws, before = Network(model, torch.float32), host_randomness(), _state(model)
+        with self._counting_activations():
+            self._expected = self._run(original)
+        if host_randomness() != draws:
+            self.obstacle = "the model draws random numbers"
+        elif (after := _state(model)) != before:  # Filling a cache once is fine.
+            self._run(original)
+            if _state(model) != after:
+                self.obstacle = "the model changes itself when it runs"
+
+    def require(self, network: Network, dtype: torch.dtype) -> None:
+        """Set the network to `dtype`, and raise `Disagreement` if it is not right in that."""
+        # One image at a time, which also shows that the images do not affect each other.
+        network.dtype, network.chunk_elements = dtype, 1
+        results = zip(("logits", "gradient"), self._run(network), self._expected, strict=True)
+        for name, found, expected in results:
+            error, size = _norms(found - expected), _norms(expected)
+            if not (error <= _TOLERANCES[dtype] * size).all():
+                share = (error / size).max()
+                raise Disagreement(f"its {name} differed from the model's own by {share:.0%}")
+
+    def _run(self, network: Network) -> tuple[Tensor, Tensor]:
+        logits = []
+
+        def pull(output: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+            if self._direction is None:  # A generator of its own leaves the user's seed alone.
+                generator = torch.Generator().manual_seed(0)
+                self._direction = torch.randn(output.shape, generator=generator).to(output.device)
+            values = output.detach().float()
+            logits.append(values - values.mean(1, keepdim=True))
+            return output, self._direction[images].to(output.dtype)
+
+        images = torch.arange(len(self.x), device=self.x.device)
+        with without_tf32(), network.ready():
+            grad, _ = network.gradient(self.x, (images,), pull)
+        return torch.cat(logits), grad
+
+    @contextmanager
+    def _counting_activations(self) -> Iterator[None]:
+        sizes = {}
+
+        def count(tensor: Tensor) -> Tensor:
+            # Not the weights, nor their transposes.
+            if tensor.grad_fn is not None and not isinstance(tensor._base, nn.Parameter):
+                sizes[tensor.data_ptr()] = tensor.numel()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            yield
+        self.activations = list(sizes.values())
+
+
+def host_randomness() -> tuple[Any, ...]:
+    """Changes with every random number that a trace or a CUDA graph would draw only once."""
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), bytes(keys), position, torch.get_rng_state().numpy().tobytes()  # type: ignore[arg-type]
+
+
+def _state(model: nn.Module) -> tuple[Any, ...]:
+    return Fingerprint.of(model), [buffer._version for buffer in model.buffers()]
+
+
+def _norms(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows.flatten(1), dim=1, dtype=torch.float64)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    previous = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend, precision in zip(backends, previous, strict=True):
+            backend.fp32_precision = precision
