@@ -14,7 +14,7 @@ namespace {
 template <class A>
 constexpr int64_t kMaxTile = 24 * 1024 / sizeof(A);
 
-// With one row to a heap, short tiles keep the loads of all stages in flight together.
+// With one row to a heap, short tiles keep the loads of a step's stages in flight together.
 constexpr int64_t kSingleRowTile = 1024;
 
 struct Range {
@@ -125,7 +125,8 @@ class HeapWorker {
   }
 
   void clip(Tile tile, A* delta, auto eps) {
-    simd_for(tile.size, [=](int64_t i) { delta[i] = clipped(delta[i], eps[i]); });
+    const auto value = [=](int64_t i, A d) { return clipped(d, eps[i]); };
+    stream(delta, tile.size, false, value, source(delta, tile));
   }
 
   void step(Tile tile, A* delta, auto step_size, auto eps) {
@@ -147,11 +148,11 @@ class HeapWorker {
     for (Tile at = tile.in_row(heap_.begin); at.row < heap_.end; ++at.row) {
       read(plan_.x, at, buffer_, [&](auto* x) {
         write(plan_.x_adv, at, buffer_, [&]<class T>(T* x_adv) {
-          const auto value = [=](int64_t i, auto pixel, A d) {
-            return applied(convert<A>(pixel), d, low[i], high[i]);
+          const auto value = [=](int64_t i, auto pixel) {
+            return applied(convert<A>(pixel), delta[i], low[i], high[i]);
           };
           emit(x_adv, in_place<T>(plan_.x_adv, at), plan_.rows, at.size, value,
-               source(x, plan_.x, at), source(delta, tile));
+               source(x, plan_.x, at));
         });
       });
     }
@@ -180,7 +181,8 @@ template <class A>
 void run_as(const HeapPlan& plan) {
   const int64_t work = plan.rows * plan.positions;
   const int threads = work > kGrain ? thread_count() : 1;
-  const int64_t limit = plan.sharedness == 1 ? kSingleRowTile : kMaxTile<A>;
+  const int64_t limit =
+      plan.op == HeapOp::step && plan.sharedness == 1 ? kSingleRowTile : kMaxTile<A>;
   // Whole rows stream best, so threads share out rows if that is fair, and otherwise positions.
   const int64_t unit = plan.op == HeapOp::apply ? 1 : plan.sharedness;
   const int64_t units = ceil_div(plan.rows, unit);
