@@ -53,7 +53,7 @@ class DeepFool(Method):
         if not eps.any():
             return problem.zeros.clone()
         with evaluating(problem.model, eps.device):
-            network = problem.ascent._current(problem.sample)
+            network = problem.ascent.network(problem.sample)
             network.refresh()
             return self._search(_Boundaries(problem, network, eps > 0), eps)
 
