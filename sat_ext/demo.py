@@ -45,13 +45,13 @@ def segmentation() -> Demo:
     """The attack has to paint one training scene's mask over every test scene."""
     data = fashion_scenes()
     base = Settings(defense="none", optimizer="adam", lr=1e-2, epochs=8, batch_size=16)
-    hardened = replace(base, lr=5e-3, epochs=4, sigma=0.7)
+    hardened = replace(base, epochs=5, sigma=0.7)
     defenses = {
         "undefended": base,
         "adversarial": replace(hardened, defense="adversarial", eps=8 / 255),
-        "shared": replace(hardened, defense="shared", eps=28 / 255, sharedness=16),
+        "shared": replace(hardened, defense="shared", eps=20 / 255, sharedness=16),
     }
-    plan = Plan(target=data.train[_TARGET_SCENE][1], rate=0.9, budget=1200, test_images=50)
+    plan = Plan(target=data.train[_TARGET_SCENE][1], rate=0.9, budget=1500, test_images=50)
     return Demo(data, "small-fcn", defenses, plan)
 
 

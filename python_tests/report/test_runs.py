@@ -24,6 +24,13 @@ def test_an_evaluation_takes_the_settings_of_its_training_run(run, entry):
     assert len(result.entry["history"]) == 2
 
 
+def test_a_weaker_search_does_not_make_a_model_look_more_robust(run, entry):
+    trained = run("hard", entry("hard", 0.87, 50, ("shared", 64, 14)))
+    again = [run(f"e{n}", entry("hard", 0.87, n), arguments={"model": "hard"}) for n in (40, 60)]
+    (result,) = load(trained, *again)
+    assert result.levels == 40 and "Also searched in hard, e60" in result.attack["notes"][0]
+
+
 def test_another_model_of_that_name_is_not_taken_for_it(run, entry):
     trained = run("hard", entry("hard", 0.87, False, ("shared", 64, 14)))
     measured = run("measured", entry("hard", 0.8701, 40), arguments={"model": "seed2/hard"})

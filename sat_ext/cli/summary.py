@@ -43,11 +43,12 @@ def say_details(entry: Entry) -> None:
 
 def say_table(entries: Sequence[Entry]) -> None:
     """One line a model."""
-    rows = [("model", "accuracy", "eps_uni", "attack", "noise")]
+    score, heading = ("mean_iou", "mean IoU") if "mean_iou" in entries[0] else ("accuracy",) * 2
+    rows = [("model", heading, "eps_uni", "attack", "noise")]
     for entry in entries:
         attack = entry["attack"]
         rates = (attack["scores"]["success_rate"], attack["noise_rate"])
-        shown = (f"{entry['accuracy']:.1%}", _eps_uni(entry), *(f"{rate:.1%}" for rate in rates))
+        shown = (f"{entry[score]:.1%}", _eps_uni(entry), *(f"{rate:.1%}" for rate in rates))
         rows.append((entry["name"], *shown))  # type: ignore[arg-type]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     for name, *cells in rows:

@@ -1,7 +1,5 @@
 """Shop windows for segmentation, composed from the embedded sample's articles."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d
@@ -49,13 +47,10 @@ def compose(articles: TensorSplit, count: int, seed: int) -> TensorSplit:
     masks = torch.where(rows >= uniform(0.6, 0.85, count, 1, 1) * _HEIGHT, _FLOOR, _WALL)
     wall, floor = (
         torch.tensor(colour).view(3, 1, 1) + uniform(-0.06, 0.06, count, 3, 1, 1)
-        for colour in ((0.14, 0.2, 0.36), (0.5, 0.28, 0.12))
+        for colour in ((0.42, 0.45, 0.5), (0.42, 0.36, 0.3))
     )
     images = floor.where(masks[:, None] == _FLOOR, wall)
-    # Faint wallpaper stripes and floorboards: textures, such as real networks lean on.
-    across = torch.where(masks == _FLOOR, rows, torch.arange(_WIDTH))
-    images += 0.03 * torch.cos(across * math.pi / 2 + uniform(0, 2 * math.pi, count, 1, 1))[:, None]
-    images += uniform(-0.01, 0.01, count, 1, _HEIGHT, _WIDTH)
+    images += uniform(-0.02, 0.02, count, 1, _HEIGHT, _WIDTH)
 
     classes = torch.tensor(_CLASS_OF)[articles.labels]
     rarity = 1 / classes.bincount()[classes]
@@ -68,7 +63,7 @@ def compose(articles: TensorSplit, count: int, seed: int) -> TensorSplit:
         top = uniform(0, _HEIGHT - _SIDE + 1, count, 1, 1).long()
         left = ((1.25 * place + uniform(0, 0.5, count, 1, 1)) * stride).long()
         y, x = top + torch.arange(_SIDE).view(-1, 1), left + torch.arange(_SIDE)
-        tinted = (0.5 + 0.5 * grey) * uniform(0.65, 1, count, 3, 1, 1)
+        tinted = (0.3 + 0.7 * grey) * uniform(0.55, 1, count, 3, 1, 1)
         pixels = images.permute(0, 2, 3, 1)
         covered = pixels[scenes, y, x]
         pixels[scenes, y, x] = tinted.permute(0, 2, 3, 1).where(inside[:, 0, ..., None], covered)

@@ -52,7 +52,7 @@ def pareto_front(results: Sequence[Result]) -> Figure:
         key.append((ring, "the choice"))
     key += _draw_paper(axes, paper_points(results[0]))
     axes.margins(0.1)
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, max(1.1 * axes.dataLim.ymax, 1))
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(_percent)
     axes.set(xlabel=f"clean {results[0].quality_name}", ylabel="ε_uni, grey levels")
@@ -152,7 +152,8 @@ def predicted_classes(results: Sequence[Result]) -> Figure:
             axes.bar(range(count), found, 0.7, color=shade)
         else:  # Bars would be thinner than a pixel.
             axes.vlines(range(count), 0, found, color=shade, lw=1.8)
-        steps = axes.stairs(clean, np.arange(count + 1) - 0.5, color=INK, lw=0.7, baseline=None)
+        outline: dict[str, Any] = {"color": INK} if named else {"color": "#9aa1b0", "zorder": 1}
+        steps = axes.stairs(clean, np.arange(count + 1) - 0.5, lw=0.7, baseline=None, **outline)
         key = [(steps, "on clean images")]
         top = int(found.argmax())
         axes.set_title(
@@ -162,6 +163,7 @@ def predicted_classes(results: Sequence[Result]) -> Figure:
         axes.grid(False, axis="x")
         axes.yaxis.set_major_locator(MaxNLocator(2 if len(attacked) > 1 else 5, steps=[1, 2, 5]))
         axes.yaxis.set_major_formatter(_percent)
+    rows[0].set_ylim(bottom=0)
     if named:
         names = [shortened(results[0].class_name(index), 14) for index in range(count)]
         rows[-1].set_xticks(range(count), names, rotation=40, ha="right", rotation_mode="anchor")
@@ -194,7 +196,7 @@ def training_curves(results: Sequence[Result]) -> Figure:
     return _with_key(figure, key)
 
 
-def _percent(share: float, _: int) -> str:
+def _percent(share: float, _: float) -> str:
     return f"{share * 100:g}%"
 
 

@@ -49,11 +49,11 @@ def finding(results: Sequence[Result]) -> str:
     require_comparable(results)
     first = results[0]
     if not first.attack:
-        best = max(results, key=lambda result: result.quality or 0)
+        top = max(results, key=lambda result: result.quality or 0)
         among = f", the most of {len(results)} models" if len(results) > 1 else ""
         return (
-            f"“{best.label}” reaches {percent(best.quality)} {best.quality_name} on "
-            f"{best.data_name}{among}; its robustness has not been measured."
+            f"“{top.label}” reaches {percent(top.quality)} {top.quality_name} on "
+            f"{top.data_name}{among}; its robustness has not been measured."
         )
     if "rate" not in first.entry:
         return _alone(max(results, key=lambda result: result.attack["scores"]["success_rate"]))

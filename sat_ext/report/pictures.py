@@ -24,7 +24,7 @@ _KEYED_CLASSES = 24
 def perturbed_images(results: Sequence[Result]) -> Figure:
     """Each model's perturbation, and test images under it with their predictions. Unamplified."""
     shown = having(results, "examples of classification", lambda r: _examples(r, dense=False))
-    sheet = _Sheet(shown[0][1], 1 + max(len(examples.images) for _, examples, _ in shown))
+    sheet = _Sheet(shown[0][1], 1 + max(4, *(len(examples.images) for _, examples, _ in shown)))
     for result, examples, shade in shown:
         truth = examples.clean_predictions if examples.labels is None else examples.labels
         if sheet.is_new(examples):
@@ -47,7 +47,8 @@ def perturbed_images(results: Sequence[Result]) -> Figure:
 def perturbations(results: Sequence[Result], amplify: bool = True) -> Figure:
     """The perturbations for a few radii, on mid-grey, each with its gain and its success."""
     shown = having(results, "a perturbation", lambda r: r.examples if r.attack.get("eps") else None)
-    sheet = _Sheet(shown[0][1], 5 if shown[0][0].data["dense"] else 6)
+    columns = max(len(examples.radii) for _, examples, _ in shown)
+    sheet = _Sheet(shown[0][1], max(columns, 3 if len(shown) == 1 else 5 if len(shown) < 4 else 7))
     for result, examples, shade in shown:
         sheet.next_row()
         sheet.heading(result.label, [], shade)
@@ -96,7 +97,7 @@ class _Sheet:
 
     def __init__(self, like: Examples, columns: int) -> None:
         height, width = like.images.shape[2:]
-        self._step = min((_WIDTH - _NAMES) / columns, 2.3)
+        self._step = (_WIDTH - _NAMES) / columns
         self._width = self._step - _GAP
         self._height = max(self._width * min(height / width, 1.5), 0.9)
         self._top = self._bottom = self._right = _MARGIN
@@ -123,10 +124,11 @@ class _Sheet:
 
     def heading(self, name: str, facts: list[str], ink: str = INK) -> float:
         """Returns where the text ends."""
-        lines = textwrap.wrap(shortened(name, 44), 17)[:3]
+        lines = textwrap.wrap(shortened(name, 42), 16)[:3]
         self._text(_MARGIN, self._top, "\n".join(lines), ink, weight="bold", size=10.5)
         top = self._top + 0.19 * len(lines) + 0.03
-        self._text(_MARGIN, top, "\n".join(facts), MUTED, size=9, linespacing=1.35)
+        for number, fact in enumerate(facts):
+            self._text(_MARGIN, top + _LINE * number, fact, MUTED, size=9)
         self._bottom = max(self._bottom, top + _LINE * len(facts) + 0.25)
         return top + _LINE * len(facts)
 
@@ -161,7 +163,7 @@ class _Sheet:
 
     def finished(self, key: Sequence[tuple[str, NDArray[np.uint8]]] = ()) -> Figure:
         if key:
-            patches = [Patch(facecolor=shade / 255, edgecolor=MUTED, lw=0.4) for _, shade in key]
+            patches = [Patch(fc=tuple(shade / 255), ec=MUTED, lw=0.4) for _, shade in key]
             names = [shortened(name, 16) for name, _ in key]
             self._figure.legend(patches, names, loc="lower center", ncols=6)
             self._bottom += 0.15 + 0.2 * -(-len(key) // 6)

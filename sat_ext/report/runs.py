@@ -1,5 +1,6 @@
 """Saved runs as one list of models, and which of them may be compared."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -111,7 +112,7 @@ class Result:
     @cached_property
     def conditions(self) -> Hashable:
         """Equal for results whose numbers mean the same."""
-        target = self.examples and self.examples.target
+        target = None if self.examples is None else self.examples.target
         scene = None if target is None else target.tobytes()
         return _data_key(self), self.data_name, self.trial, scene
 
@@ -125,7 +126,7 @@ def load(*folders: str | os.PathLike[str]) -> list[Result]:
             raise ValueError(f"{path}: its results name no models")
         folder = path if path.is_dir() else path.parent
         results += [Result(printable(e["name"]), dict(e), run, folder) for e in run["models"]]
-    results = _joined(results)
+    results = _tightest(_joined(results))
     _tell_apart(results)
     return results
 
@@ -180,6 +181,27 @@ def _joined(results: list[Result]) -> list[Result]:
                 absorbed.add(other)
                 break
     return [result for result in results if result.attack or result not in absorbed]
+
+
+def _tightest(results: list[Result]) -> list[Result]:
+    """Of two like searches on one model keep the smaller radius, or the weaker attack would win."""
+    searches = defaultdict(list)
+    for result in results:
+        entry, given = result.entry, result.arguments
+        origin = entry.get("history") or given.get("weights") or given.get("model")
+        if "rate" in entry and origin:
+            searches[result.conditions, entry["name"], entry["accuracy"], str(origin)].append(
+                result
+            )
+    looser = set()
+    for group in searches.values():
+        best, *rest = sorted(group, key=lambda r: math.inf if r.levels is None else r.levels)
+        if rest:
+            where = ", ".join(printable(result.folder.name) for result in rest)
+            note = f"Also searched in {where}, which found no smaller radius and is left out."
+            best.entry["attack"] = {**best.attack, "notes": [*best.attack["notes"], note]}
+            looser.update(rest)
+    return [result for result in results if result not in looser]
 
 
 def _tell_apart(results: list[Result]) -> None:

@@ -12,14 +12,15 @@ from sat_ext.report.runs import Result
 def model_table(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
     """The headings, and a row for each model. A column that no model fills is left out."""
     first = results[0]
+    # A narrow screen shows only the first few.
     columns: dict[str, Callable[[Result], Any]] = {
-        "Training": _training,
+        "ε_uni" if "rate" in first.entry else "Radius": lambda r: r.attack and radius(r),
+        "Mean IoU": lambda r: r.data["dense"] and r.quality is not None and percent(r.quality),
         "Accuracy": lambda r: r.entry.get("accuracy") is not None and percent(r.entry["accuracy"]),
-        "Mean IoU": lambda r: r.data["dense"] and percent(r.quality),
+        "Training": _training,
     }
     if first.attack:
         columns |= {
-            "ε_uni" if "rate" in first.entry else "Radius": radius,
             first.success_name.capitalize(): _success,
             "Under noise": lambda r: percent(r.attack["noise_rate"]),
             "Under per-image PGD": _pgd,
