@@ -4,8 +4,11 @@ from dataclasses import fields
 from typing import Annotated, Any
 
 from sat_ext.cli import options
+from sat_ext.cli.measure import Budget, Trials
 from sat_ext.cli.options import option, radius, several
 from sat_ext.cli.progress import Display, say
+from sat_ext.cli.report import say_report
+from sat_ext.cli.summary import say_details
 from sat_ext.training.settings import (
     DefenseName,
     OptimizerName,
@@ -80,6 +83,10 @@ def train(
     fast: Annotated[
         bool, option(_LEARNING, "Attack a frozen model, and replay CUDA graphs.")
     ] = Settings.fast,
+    measure: Annotated[
+        bool, option(None, "Afterwards find the model's eps_uni, as `evaluate` would.")
+    ] = True,
+    budget: Budget = None,
     device: options.Device = None,
     seed: options.Seed = Settings.seed,
 ) -> None:
@@ -88,6 +95,7 @@ def train(
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
 
     from sat_ext.cli.devices import on_device
+    from sat_ext.evaluation.assessment import Plan
     from sat_ext.training import run
     from sat_ext.training.inputs import load_for_training
 
@@ -118,6 +126,11 @@ def train(
                 description=description,
                 device=where,
                 progress=display.training,
+                plan=Plan(budget=budget, seed=seed, fast=fast) if measure else None,
+                attacking=Trials(display),
             )
+    if "attack" in entry:
+        say_details(entry)
     iou = f", mean IoU {entry['mean_iou']:.2%}" if entry.get("mean_iou") is not None else ""
     say(f"test accuracy {entry['accuracy']:.2%}{iou}; the model and its results are in {out}")
+    say_report(out)

@@ -11,7 +11,6 @@ from typing import Any
 
 import safetensors.torch
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from sat_ext.data import Split, Splits, TensorSplit
@@ -40,9 +39,9 @@ class Position:
 def identify(model: nn.Module, data: Splits, settings: Settings) -> dict[str, Any]:
     """What two calls have in common if they are the same run."""
     identity = asdict(settings) | {
-        "initial weights": _checksum(model.state_dict().values()),
-        "training data": [len(data.train), _checksum(_contents(data.train))],
-        "test data": [len(data.test), _checksum(_contents(data.test))],
+        "initial weights": checksum(model.state_dict().values()),
+        "training data": [len(data.train), checksum(_contents(data.train))],
+        "test data": [len(data.test), checksum(_contents(data.test))],
     }
     return json.loads(json.dumps(identity))
 
@@ -54,7 +53,7 @@ def _contents(split: Split) -> Iterable[Tensor]:
     return (part for i in range(0, len(split), -(-len(split) // 64)) for part in split.read(i))
 
 
-def _checksum(tensors: Iterable[Tensor]) -> int:
+def checksum(tensors: Iterable[Tensor]) -> int:
     checksum = 0
     for tensor in tensors:
         checksum = zlib.crc32(tensor.cpu().flatten().view(torch.uint8).numpy().data, checksum)
@@ -79,8 +78,7 @@ class RunFolder:
                     found[0] = self._read()
                 except (ValueError, OSError) as error:
                     found[0] = error  # Or the other ranks would report a lost connection.
-            if ranks.world_size() > 1:
-                dist.broadcast_object_list(found)
+            found = ranks.first_rank_value(found)
             if isinstance(found[0], Exception):
                 raise found[0]
             yield found.pop()
