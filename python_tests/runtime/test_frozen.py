@@ -183,6 +183,8 @@ FROZEN = {
     "input squared": lambda: Net(lambda m, x: m.stem(x * x)),
     "input as divisor": lambda: Net(lambda m, x: m.stem(1 / (x + 1))),
     "input scaled by its size": lambda: Net(lambda m, x: m.stem(x * (8 / x.shape[-1]))),
+    "branches on channels": lambda: Net(lambda m, x: block(m, x if x.shape[1] == 3 else -x)),
+    "resized to the input": lambda: Net(lambda m, x: F.interpolate(m.stem(x), x.shape[-2:])),
     "patches as rows": lambda: Net(patches_as_rows),
     "Normalize": lambda: nn.Sequential(transforms.Normalize([0.4] * 3, [1, 2, 3]), Net(block)),
     "v2.Normalize": lambda: nn.Sequential(v2.Normalize([0.4], [0.2]), Net(block)),

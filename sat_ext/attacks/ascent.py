@@ -85,7 +85,7 @@ class Ascent:
             eager = network.path == "original" or rule.reduce is not None
             run = partial(_ascend, network) if eager else self._replayer
             nothing = delta.new_empty(0)
-            sums = (nothing, nothing) if total is None else (total, steps.decays)
+            sums = [nothing if part is None else part for part in (total, steps.decays)]
             delta, total = run(delta, steps.eps, steps.sizes, *sums, x, *labels, rule=rule)
         assert network.classes is not None
         label_range.check(network.classes)

@@ -14,8 +14,8 @@ Pull = Callable[..., tuple[Tensor, Tensor]]
 """From logits and per-image tensors to a function of the logits, and the loss's gradient by it."""
 
 _CAST_ONCE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
-# Picking out the live images costs about a fifth of a backward pass.
-_LIVE_SHARE = 0.75
+# Picking out the live images costs about a third of a backward pass.
+_LIVE_SHARE = 0.6
 
 
 class Network:

@@ -21,7 +21,8 @@ def affine_steps(images: fx.Node) -> tuple[list[fx.Node], fx.Node | None]:
     for node in images.graph.nodes:
         if not _reads(node, "dtype", "device") and varying.intersection(node.all_input_nodes):
             varying.add(node)
-    steps, last = [], images
+    steps: list[fx.Node] = []
+    last = images
     while len(readers := [user for user in last.users if not _is_metadata(user)]) == 1:
         (node,) = readers
         others = [other for other in node.all_input_nodes if other is not last]

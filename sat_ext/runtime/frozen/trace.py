@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from sat_ext.runtime.model import logits_of
 
 _NO_OPS = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
-_OUT_OF_PLACE = {
+_OUT_OF_PLACE: dict[Any, Any] = {
     operator.iadd: operator.add,
     operator.isub: operator.sub,
     operator.imul: operator.mul,
@@ -28,7 +28,7 @@ def trace(model: nn.Module, x: Tensor) -> fx.GraphModule:
     """Trace `model`, which must be a private copy: tracing runs its code on stand-ins."""
     root = _Root(model)
     with torch.enable_grad():
-        traced = fx.GraphModule(root, _Tracer(x.device).trace(root))
+        traced = fx.GraphModule(root, _Tracer(x).trace(root))
     with torch.no_grad():
         logits_of(_Recorder(traced).run(x.clone()))
     for node in traced.graph.nodes:
@@ -69,26 +69,45 @@ class _Proxy(fx.Proxy):
     __ipow__ = _in_place(operator.ipow)
 
 
+class _Images(_Proxy):
+    """The input. Its rank and channels never change for a trace, so code may branch on them."""
+
+    def __init__(self, node: fx.Node, tracer: "_Tracer", example: Tensor) -> None:
+        super().__init__(node, tracer)
+        self.ndim, self._channels = example.ndim, example.shape[1]
+
+    def dim(self) -> int:
+        return self.ndim
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(self._channels if d == 1 else self.size(d) for d in range(self.ndim))
+
+
 class _Tracer(fx.Tracer):
     # Otherwise arithmetic on a buffer is done once, while tracing, and goes stale.
     proxy_buffer_attributes = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, example: Tensor) -> None:
         super().__init__()
-        self._device = device
+        self._example = example
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         # A custom function's `forward` runs without gradients too.
         if not torch.is_grad_enabled():
             raise TypeError("it uses no_grad or a custom autograd function")
-        return _Proxy(node, self)
+        return (
+            _Images(node, self, self._example) if node.op == "placeholder" else _Proxy(node, self)
+        )
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         if type(m) in _NO_OPS and not m.training and args:
             return args[0]
         if type(m) in _torchvision_normalisers():
             mean, std = (
-                torch.as_tensor(values, dtype=torch.float32, device=self._device).view(-1, 1, 1)
+                torch.as_tensor(values, dtype=torch.float32, device=self._example.device).view(
+                    -1, 1, 1
+                )
                 for values in (m.mean, m.std)
             )
             return (args[0] - mean) / std
