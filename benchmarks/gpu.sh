@@ -30,7 +30,11 @@ SAT_EXT_CUDA=1 TORCH_CUDA_ARCH_LIST="$architectures" \
   stage build "$(left)" "$python" setup.py --quiet build_ext --inplace
 stage tests $(($(left) * 2 / 3)) "$python" -m pytest -m cuda --verbose --tb=short || status=1
 stage kernels "$(left)" "$python" -m benchmarks.kernels --device cuda --out "$out" \
-  --seconds $(($(left) - 30)) || status=1
+  --seconds $(($(left) / 3)) || status=1
+# It saves each row as it comes, so running out of time (124) is no failure. Compiling the larger
+# models takes minutes, and is left to a run by hand.
+stage attacks "$(left)" "$python" -m benchmarks.attacks --device cuda --out "$out" \
+  --compile ResNet20 || (($? == 124)) || status=1
 
 printf '\n== results are in %s (at %d s, status %d)\n' "$out" "$SECONDS" "$status"
 exit "$status"

@@ -1,27 +1,16 @@
 import argparse
 import json
-import platform
 import re
 import time
 from pathlib import Path
 
 import torch
 
-from sat_ext import ops
-
+from ..hardware import hardware
 from . import __doc__ as description
 from . import report
 from .cases import all_cases
 from .measure import measure
-
-
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-    name = names[0] if names else platform.machine()
-    return f"{name}, {torch.get_num_threads()} threads, {ops.build_info().cpu_isa}"
 
 
 def main() -> None:
