@@ -67,4 +67,5 @@ def sweep(
             say(f"failed, and tried again next time: {', '.join(f['name'] for f in work.failures)}")
         for group in comparisons(load(out)):
             say(f"{group[0].trial}: {choice(group)}")
-    return 1 if work.failures else 0
+    # If another rank ended with an error, torchrun would stop the first amid its report.
+    return 1 if work.failures and first else 0

@@ -158,6 +158,7 @@ def _options(method: type[Method], given: Mapping[str, Any]) -> dict[str, Any]:
     kinds = {field.name: hints[field.name] for field in fields(method) if field.name != "budget"}
     unset = {k: None for k, v in given.items() if v is False and NoneType in get_args(kinds.get(k))}
     options = {**given, **unset}
+    _check_keys(options, kinds, "option")
     _check(options, kinds)
     for key, value in options.items():
         if value is not None and not value >= (
@@ -190,7 +191,7 @@ def _check_keys(table: Any, known: Collection[str], what: str = "key") -> None:
     for key in table:
         if key in known:
             continue
-        if home := [name for name, keys in homes.items() if key in keys]:
+        if what == "key" and (home := [name for name, keys in homes.items() if key in keys]):
             raise ValueError(f"{key} does not belong here: put it in {home[0]}")
         nearest = difflib.get_close_matches(key.lower(), known, 1, 0)
         hint = f"the nearest is {nearest[0]!r}" if nearest else "there are none"
