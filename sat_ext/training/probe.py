@@ -1,13 +1,12 @@
 """Finding out, before any long work, whether a model trains and how fast it may."""
 
 import copy
-import random
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sat_ext.runtime.check import host_randomness
 from sat_ext.runtime.model import fit_to_labels, logits_of
 from sat_ext.runtime.surrogate import has_fast_bfloat16
 from sat_ext.training.settings import PrecisionName
@@ -63,14 +62,10 @@ def _try(
 ) -> tuple[Mode, int]:
     lay_out(model.train(), layout)
     model.zero_grad()
-    before = _host_generators()
+    before = host_randomness()
     with torch.enable_grad(), autocast(x.device, bf16):
         logits = logits_of(model(x.clone(memory_format=layout)))
         total = fit_to_labels(logits, y.shape[1:]).sum()
     total.backward()
     unused = any(p.requires_grad and p.grad is None for p in model.parameters())
-    return Mode(bf16, layout, unused, _host_generators() != before), logits.shape[1]
-
-
-def _host_generators() -> tuple[object, ...]:
-    return random.getstate(), repr(np.random.get_state()), torch.get_rng_state().numpy().tobytes()
+    return Mode(bf16, layout, unused, host_randomness() != before), logits.shape[1]
