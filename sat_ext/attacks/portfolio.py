@@ -14,7 +14,7 @@ from sat_ext.attacks.problem import Problem
 
 # The default budget: this much arithmetic, but between the fewest and the most gradients.
 _FLOPS = {"cpu": 2e13, "other": 1e15}
-_MOST = {"cpu": 20_000, "other": 200_000}
+_MOST = {"cpu": 10_000, "other": 200_000}
 _FEWEST = 200
 # The share of the budget for each round, and for judging after them.
 _ROUNDS, _JUDGING = (0.35, 0.25, 0.25), 0.15
