@@ -1,0 +1,36 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import copy
+import re
+from pathlib import Path
+
+import pytest
+
+from .toys import fashion
+
+ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, fit, test = fashion()
+    model = copy.deepcopy(model)
+    names = {"model": model, "x": fit[0][:64], "y": fit[1][:64], "fit_data": fit, "test_data": test}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        exec(block, names)
+    assert all(parameter.grad.any() for parameter in model.parameters())
+    assert names["scores"].error_rate > 1 - names["scores"].clean_accuracy
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_lead_somewhere(page):
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    path = ROOT / page
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+        target = path.parent / name if name else path
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
