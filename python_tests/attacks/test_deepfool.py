@@ -55,6 +55,9 @@ def test_it_stops_at_the_rate_or_the_budget(linear):
     delta, reached = fit(model, x, 0.05, rate=0.5, passes=20)
     assert fooled(model, x, delta) >= 0.48
     assert reached.evaluations < fit(model, x, 0.05, rate=1.0, passes=20)[1].evaluations / 10
+    problem = Problem(model, x, PixelSpace(), fast=False)
+    delta = DeepFool(rate=0.1, passes=20).fit(problem, problem.radii([0.05]), Hints(goal=0.5))
+    assert fooled(model, x, delta) >= 0.58
     assert 100 <= fit(model, x, 0.01, budget=100)[1].evaluations < 200
 
 

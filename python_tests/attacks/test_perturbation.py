@@ -17,10 +17,11 @@ def test_a_file_holds_all_of_it(tmp_path):
     space = PixelSpace.of((0, 1), (0.1, 0.2, 0.3), 0.5)
     facts = {"space": space, "method": "spgd", "scores": {"error_rate": 1 / 3, "iou": [None]}}
     facts |= {"reliable": False, "notes": ("Ünreliable",), "evaluations": 7}
-    saved = made(target=torch.randint(5, (6, 6)), **facts)
+    saved = made(target=torch.randint(5, (6, 6)), mask=torch.rand(3, 6, 6), **facts)
     saved.save(tmp_path / "new" / "uap.safetensors")
     loaded = Perturbation.load(tmp_path / "new" / "uap.safetensors")
     assert torch.equal(loaded.delta, saved.delta) and torch.equal(loaded.target, saved.target)
+    assert torch.equal(loaded.mask, saved.mask)
     assert loaded.eps == 8 / 255 and {name: getattr(loaded, name) for name in facts} == facts
 
 
@@ -29,6 +30,8 @@ def test_other_files_are_refused(tmp_path, monkeypatch):
     save_file({"delta": torch.zeros(1)}, path)
     with pytest.raises(ValueError, match="not a perturbation"):
         Perturbation.load(path)
+    with pytest.raises(OSError, match="is a folder"):
+        Perturbation.load(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(perturbation, "FORMAT_VERSION", 2)
         made().save(path)

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from sat_ext import evaluate, universal_attack
 from sat_ext.attacks import problem
-from sat_ext.attacks.ascent import _periodic
+from sat_ext.attacks.ascent import Rule, Steps, _periodic
 from sat_ext.attacks.objective import EvaluationLoss, MarginLoss
 from sat_ext.attacks.sga import Sga
 from sat_ext.attacks.spgd import Spgd
@@ -140,6 +140,53 @@ def test_nothing_changes_outside_the_mask(device, method):
     assert not delta[:, ~mask].any() and 0 < delta.abs().max() <= 0.1 + 1e-8
 
 
+def test_a_tile_ignores_the_gradient_outside_the_mask():
+    linear, mask = nn.Linear(16, 2, bias=False), torch.zeros(4, 4)
+    mask[:2, :2] = 1
+    linear.weight.data = torch.stack([torch.zeros(16), 2 * mask.flatten() - 1])
+    data = torch.full((4, 1, 4, 4), 0.5), torch.zeros(4, dtype=torch.long)
+    model = nn.Sequential(nn.Flatten(), linear)
+    task = problem.Problem(model, data, problem.PixelSpace(), mask=mask, fast=False)
+    rule, eps = Rule(task.cross_entropy(None), task.space, 4, tiles=(2,)), task.radii([0.1])
+    assert torch.equal(task.climb(rule, Steps(eps, eps[None]), task.zeros)[0, 0], 0.1 * mask)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("wide", ["model", "images"])
+def test_the_model_and_the_images_may_differ_in_precision(method, wide):
+    model, (x, y), _, _ = halfspace(50)
+    model, x = (model.double(), x) if wide == "model" else (model, x.double())
+    uap = universal_attack(model, (x, y), 0.09, method=method, budget=1e3)
+    assert torch.equal(uap.delta.flatten() > 0, model[1].weight[1] > 0)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_scripted_model_is_attacked():
+    model, data, test, _ = halfspace(50)
+    scripted = torch.jit.script(model)
+    uap = universal_attack(scripted, data, 0.19, budget=300)
+    assert evaluate(scripted, test, uap).error_rate == 1
+
+
+def test_a_learned_query_does_not_stop_the_count_of_flops():
+    class Queried(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.layer = nn.Parameter(torch.rand(1, 7)), nn.Linear(7, 3)
+
+        def forward(self, x):
+            return self.layer(x) * self.layer(self.query.expand_as(x))
+
+    task = problem.Problem(Queried(), torch.rand(5, 7), problem.PixelSpace(), fast=False)
+    assert task.flops == 2 * 2 * (2 * 7 * 3)  # Two passes through two products.
+
+
+@pytest.mark.parametrize(("kind", "name"), [(Spgd, "steps"), (Sga, "inner_batch")])
+def test_a_methods_counts_are_checked(kind, name):
+    with pytest.raises(ValueError, match=f"{name} must be a whole number"):
+        kind(**{name: 0})
+
+
 def test_the_radius_is_in_pixels():
     x, y = batch(30)
     std = torch.tensor([0.1, 0.2, 0.4]).view(3, 1, 1)
@@ -190,7 +237,9 @@ def test_it_follows_the_seed_in_any_mode():
         ({"mask": torch.ones(4, 4)}, r"mask of shape \[4, 4\]"),
         ({"mask": torch.zeros(8, 8)}, "not all be 0"),
         ({"method": "pgd"}, "one of portfolio, spgd"),
+        ({"method": Spgd}, "one of portfolio, spgd"),
         ({"budget": 0}, "budget"),
+        ({"target": 0, "ignore_index": 0}, "all void"),
         ({"data": (torch.randn(9, 3, 8, 8), None)}, "mean= and std="),
         ({"data": (torch.rand(9, 3, 8, 8), torch.full((9,), 5))}, "label 5"),
         ({"data": (torch.rand(0, 3, 8, 8), None)}, "no images"),

@@ -72,6 +72,11 @@ def test_attack_takes_a_named_target_and_a_mask(run, tmp_path):
     picture = np.array(Image.open(tmp_path / "perturbation.png"))
     assert (picture[126:] == 128).all() and (picture[:126] != 128).any()
 
+    # The file holds the mask, so the noise control covers the same pixels.
+    again, saved = tmp_path / "again", str(tmp_path / "perturbation.safetensors")
+    assert main(line("evaluate", run, again, "--perturbation", saved, "--no-analyses")) == 0
+    assert entry(again)["attack"]["curve"] == entry(tmp_path)["attack"]["curve"]
+
 
 @pytest.mark.parametrize(
     ("more", "words"),

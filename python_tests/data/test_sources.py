@@ -1,6 +1,13 @@
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 from sat_ext.data import TensorSplit, sources
 from sat_ext.data.sources import Source
@@ -54,6 +61,12 @@ def test_shards_partition_the_data(form):
     assert sorted(shards[0] + shards[1]) == Y.tolist()
 
 
+def test_a_distributed_samplers_padding_is_left_out():
+    data = TensorDataset(X, Y)
+    loaders = [DataLoader(data, 4, sampler=DistributedSampler(data, 3, rank)) for rank in range(3)]
+    assert labels(b for loader in loaders for b in Source(loader, CPU).batches()) == Y.tolist()
+
+
 def test_held_out_examples_are_never_drawn():
     source = Source((X, Y), CPU)
     source.draw(2)
@@ -76,6 +89,7 @@ def test_data_without_labels(data):
         ((X.numpy(), Y.numpy()), "as tensors"),
         ((X, Y[:5]), "23 images"),
         ([(X, Y), (X[..., :1], Y)], "one size"),
+        (Subset([(X[0], 0), (X[1, :, :1], 1)], [0, 1]), "one size"),
     ],
 )
 def test_bad_data_is_named(data, words):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from sat_ext import Perturbation, evaluate, pgd_accuracy, risk_ladder, universal_attack
+from sat_ext.attacks.ascent import Ascent
 
 from ..toys import Then, fashion, halfspace
 
@@ -30,3 +31,25 @@ def test_pgd_accuracy_of_a_linear_model(device, scale):
     model, _, test, distances = halfspace(100)
     found = pgd_accuracy(Then(model, lambda z: z * scale).to(device), test, 0.1)
     assert found == pytest.approx((distances > 0.1).float().mean().item())
+
+
+def test_the_ladder_keeps_to_the_perturbations_mask():
+    model, fit, test, distances = halfspace(100)
+    mask, weight = torch.ones(4, 4).tril(), model[1].weight[1].abs().view(4, 4)
+    uap = universal_attack(model, fit, 0.16, mask=mask, budget=50)
+    expected = (distances < 0.16 * (weight * mask).sum() / weight.sum()).float().mean().item()
+    assert expected < 0.9
+    assert risk_ladder(model, test, uap, batch_size=1)[1] == pytest.approx(expected)
+
+
+def test_without_labels_the_reference_is_the_models_own_prediction(monkeypatch):
+    model, (x, _), _, _ = halfspace(10)
+    monkeypatch.setattr(Ascent, "logits", lambda _, batches: [-model(x) for x in batches])
+    assert pgd_accuracy(model, x, 0.0) == 1
+
+
+@pytest.mark.parametrize(("label", "steps", "words"), [(255, 1, "void"), (0, 0, "steps")])
+def test_no_accuracy_is_made_up(label, steps, words):
+    model, (x, y), _, _ = halfspace(10)
+    with pytest.raises(ValueError, match=words):
+        pgd_accuracy(model, (x, y + label), 0.1, steps=steps)

@@ -78,6 +78,21 @@ def test_without_gradients_it_is_unreliable_and_no_weaker_than_noise():
     assert result.eps < 1 and result.scores.error_rate >= 0.5
 
 
+def test_noise_is_searched_where_the_attack_never_moves():
+    # Any change of more than 0.7 fools it, and none has a gradient.
+    model = Then(torch.nn.Flatten(), lambda z: torch.stack([z[:, 0] * 0, z.amax(1) - 0.8], 1))
+    model = Then(model, before=lambda x: x.detach() + 0 * x)
+    fit, test = ((0.1 * torch.rand(10, 1, 4, 4), torch.zeros(10, dtype=torch.long)) for _ in "ab")
+    result = universal_robustness(model, fit, test, method="sga", budget=40, fast=False)
+    assert 0.7 < result.eps <= 0.8 and not result.reliable and result.noise == result.scores
+
+
+def test_unlabelled_test_data_is_noted():
+    model, fit, (x, _), _ = halfspace(20)
+    result = universal_robustness(model, fit, x, budget=50)
+    assert "changed prediction" in result.notes[-1] and result.scores.fooling_rate >= 0.75
+
+
 def test_a_rate_that_is_out_of_reach_has_no_radius():
     model = Then(convnet(), lambda z: z + torch.tensor([1e3, 0, 0, 0, 0]))
     fit, test = ((x, y * 0) for x, y in (batch(20), batch(20)))

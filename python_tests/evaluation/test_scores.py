@@ -70,3 +70,20 @@ def test_labels_that_cannot_be_scored(device, label, words):
     x, y = batch(device=device)
     with pytest.raises(ValueError, match=words):
         evaluate(convnet().to(device), (x, y.fill_(label)))
+
+
+def test_void_is_no_agreement_where_it_is_also_a_class():
+    x, scene = one_hot([[[0, 0], [1, 2]]], 3), torch.tensor([[0, 0], [1, 1]])
+    uap = Perturbation(torch.zeros(3, 2, 2), 0.0, target=scene)
+    assert evaluate(nn.Identity(), x, uap, ignore_index=0).target_rate == 0.5
+
+
+def test_another_models_target_is_refused():
+    with pytest.raises(ValueError, match="7 is not one of the model's 5 classes"):
+        evaluate(convnet(), batch(), Perturbation(torch.zeros(3, 8, 8), 0, target=torch.tensor(7)))
+
+
+def test_nan_is_no_prediction():
+    x, y = one_hot([0, 0], 3), torch.zeros(2, dtype=torch.long)
+    with pytest.raises(ValueError, match="NaN"):
+        evaluate(nn.Threshold(0.5, float("nan")), (x, y))

@@ -1,6 +1,6 @@
 """The one loop behind every gradient attack: signed steps on one perturbation a heap."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -91,16 +91,16 @@ class Ascent:
         label_range.check(network.classes)
         return delta, total
 
-    def logits(self, batches: Iterable[Tensor]) -> list[Tensor]:
+    def logits(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
         """The stand-in's logits: good for choosing between candidates, but not for a score."""
-        network, results = None, []
+        network = None
         for x in batches:
             with evaluating(self.model, x.device):
                 if network is None:
                     network = self.network(x)
                     network.refresh()
-                results.append(network.logits(x))
-        return results
+                logits = network.logits(x)
+            yield logits  # One at a time, since dense logits can be huge.
 
     def network(self, x: Tensor) -> Network:
         """The stand-in for the model as it is now. Call it inside `evaluating`."""
@@ -154,7 +154,8 @@ def _take_steps(
             grad = rule.reduce(grad)
         for heap, period in enumerate(rule.tiles):
             if period:
-                grad[heap] = _periodic(grad[heap], period)
+                # Where a mask lets nothing move, the gradient is not the tile's.
+                grad[heap] = _periodic(grad[heap] * (eps.expand_as(grad)[heap] > 0), period)
         if len(decays):
             torch.addcmul(grad, total, decays[k], out=total)
         ops.sign_step_(delta, total if rule.follows_sum else grad, size, eps)

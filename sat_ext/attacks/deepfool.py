@@ -28,9 +28,10 @@ class DeepFool(Method):
 
     name: ClassVar[str] = "deepfool"
     scale_free: ClassVar[bool] = True
+    counts: ClassVar = {"passes": 1, "batch_size": 1, "candidates": 2, "iterations": 1}
 
     rate: float = 0.8
-    """Stop once this share of the fitting images is fooled."""
+    """Stop once this share of the fitting images is fooled; more, if a search needs more."""
     passes: int = 5
     """Or after this many passes over them, with the best perturbation that was checked."""
     batch_size: int = 32
@@ -41,9 +42,6 @@ class DeepFool(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, least in (("passes", 1), ("batch_size", 1), ("candidates", 2), ("iterations", 1)):
-            if not isinstance(value := getattr(self, name), int) or value < least:
-                raise ValueError(f"{name} must be a whole number of at least {least}, not {value}")
         if not (0 < self.rate <= 1 and self.overshoot >= 0):
             raise ValueError("rate must lie in (0, 1], and overshoot must not be negative")
 
@@ -52,12 +50,13 @@ class DeepFool(Method):
             raise ValueError("deepfool attacks classification only, and takes no target")
         if not eps.any():
             return problem.zeros.clone()
+        rate = max(self.rate, hints.goal + (1 - hints.goal) / 5) if hints.goal else self.rate
         with evaluating(problem.model, eps.device):
             network = problem.ascent.network(problem.sample)
             network.refresh()
-            return self._search(_Boundaries(problem, network, eps > 0), eps)
+            return self._search(_Boundaries(problem, network, eps > 0), eps, rate)
 
-    def _search(self, boundaries: "_Boundaries", eps: Tensor) -> Tensor:
+    def _search(self, boundaries: "_Boundaries", eps: Tensor, rate: float) -> Tensor:
         problem = boundaries.problem
         images = problem.source.count or _STREAMED_PASS
         images = int(problem.agreed(torch.tensor(images, device=eps.device)))
@@ -85,11 +84,11 @@ class DeepFool(Method):
             fooled = 1 - unfooled / (batch * problem.world)
             recent += (fooled - recent) * min(batch * problem.world / 64, 1)
             spent = problem.evaluations >= limit
-            if recent >= self.rate or done % per_pass == 0 or spent:
+            if recent >= rate or done % per_pass == 0 or spent:
                 recent = boundaries.fooled(delta, checked)
                 if recent > best_rate:
                     best, best_rate = delta.clone(), recent
-                if recent >= self.rate or spent:
+                if recent >= rate or spent:
                     break
         return best
 

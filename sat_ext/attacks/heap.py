@@ -33,7 +33,7 @@ class HeapAdversary:
         bounds, mean, std: The images are `(pixel - mean) / std`, with pixels within `bounds`.
         ignore_index: The label that is left out; 255 by default, unless that is a class.
         across_ranks: Cut heaps from the batches of all ranks end to end. All ranks must then call
-            it together, with batches of one size and equal seeds.
+            it together, with batches of one size.
         fast: False runs the model as it is: no rewriting, lower precision or CUDA graph.
     """
 
@@ -100,6 +100,8 @@ class HeapAdversary:
         if self.random_start:
             heaps = math.ceil(len(x) * (ranks.world_size() if spread else 1) / self.sharedness)
             start = unit.new_empty((heaps, *x.shape[1:])).uniform_(-1, 1)
+            if parts > 1:  # The ranks' seeds may differ, but a heap has one start.
+                start = ranks.from_first_rank(start)
             torch.mul(
                 ranks.own_rows(start, parts, len(delta)) if spread else start, steps.eps, out=delta
             )

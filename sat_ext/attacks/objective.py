@@ -85,8 +85,9 @@ class MarginLoss:
         self, logits: Tensor, y: Tensor, width: Tensor, tail: Tensor, lure: Tensor
     ) -> tuple[Tensor, Tensor]:
         logits = self._scaled(fit_to_labels(logits, y.shape[1:])) * _SHARPNESS
-        width, tail, lure = (t.view(-1, *[1] * (y.ndim - 1)) for t in (width, tail, lure))
-        classes = torch.arange(logits.shape[1], device=y.device).view(-1, *[1] * (y.ndim - 1))
+        column = (-1, *[1] * (y.ndim - 1))
+        width, tail, lure = (t.to(logits.dtype).view(column) for t in (width, tail, lure))
+        classes = torch.arange(logits.shape[1], device=y.device).view(column)
         lured = logits.detach() + (classes == lure[:, None]) * (_LURE * _SHARPNESS)
         loss, grad = ops.capped_cross_entropy_with_grad(lured, y, ignore_index=self.ignore_index)
         # The cross-entropy holds the margin, and its gradient is the margin's times `missing`.

@@ -29,6 +29,8 @@ class Perturbation:
     """What the tensors that it is applied to hold."""
     target: Tensor | None = field(default=None, repr=False)
     """The class or the scene that it aims at."""
+    mask: Tensor | None = field(default=None, repr=False, kw_only=True)
+    """Shaped like `delta`: the share of `eps` that each element was allowed."""
     method: str = ""
     scores: dict[str, Any] = field(default_factory=dict, repr=False)
     """On held-out data, if it has been scored."""
@@ -66,8 +68,8 @@ class Perturbation:
         return self.space.perturb(x, delta, max(len(x), 1)).reshape(images.shape)
 
     def to(self, device: torch.device | str) -> "Perturbation":
-        target = None if self.target is None else self.target.to(device)
-        return replace(self, delta=self.delta.to(device), target=target)
+        moved: dict[str, Any] = {name: t.to(device) for name, t in self._tensors().items()}
+        return replace(self, **moved)
 
     def into(self, space: PixelSpace) -> "Perturbation":
         """The same change of the pixels, for tensors in another space."""
@@ -78,11 +80,10 @@ class Perturbation:
         """As safetensors. A crash leaves an earlier file at `path` as it was."""
         from safetensors.torch import save
 
-        tensors = {"delta": self.delta} | ({} if self.target is None else {"target": self.target})
         names = ("eps", "method", "scores", "reliable", "notes", "evaluations")
         facts = {name: getattr(self, name) for name in names} | {"space": asdict(self.space)}
         metadata = {"format": FORMAT, "version": str(FORMAT_VERSION), "facts": json.dumps(facts)}
-        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        tensors = {name: t.detach().cpu().contiguous() for name, t in self._tensors().items()}
         with atomic_path(path) as temporary:
             temporary.write_bytes(save(tensors, metadata))
 
@@ -91,6 +92,8 @@ class Perturbation:
         """Onto the CPU."""
         from safetensors import SafetensorError, safe_open
 
+        if os.path.isdir(path):
+            raise IsADirectoryError(f"{path} is a folder: name the perturbation's file in it")
         try:
             with safe_open(os.fspath(path), "pt") as file:
                 metadata = file.metadata() or {}
@@ -107,6 +110,10 @@ class Perturbation:
         facts = json.loads(metadata["facts"])
         facts |= {"space": PixelSpace.of(**facts["space"]), "notes": tuple(facts["notes"])}
         return cls(**tensors, **facts)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = {"delta": self.delta, "target": self.target, "mask": self.mask}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
     def _on_bytes(self, images: Tensor) -> Tensor:
         whole_levels = int(self.space.levels(self.eps) + 1e-4)

@@ -13,7 +13,7 @@ from sat_ext.attacks.objective import EvaluationLoss, MarginLoss
 from sat_ext.data.sources import Data, Source
 from sat_ext.runtime import ranks
 from sat_ext.runtime.labels import LabelRange, as_labels, as_target
-from sat_ext.runtime.model import device_of, infer
+from sat_ext.runtime.model import device_of, evaluating, infer, own_input
 from sat_ext.runtime.pixels import PixelSpace, delta_dtype
 
 # The input elements in one pass of the model, and in one call of the ascent.
@@ -56,7 +56,9 @@ class Problem:
         self.target = as_target(target, output, ignore_index)
         self.margin = MarginLoss.of(output, ignore_index, target is not None)
         self.zeros = torch.zeros_like(sample[:1], dtype=delta_dtype(sample))
-        self._unit = space.to_tensor_units(_as_mask(mask, self.zeros))
+        allowed = _as_mask(mask, self.zeros)
+        self.mask = None if mask is None else allowed[0]
+        self._unit = space.to_tensor_units(allowed)
         self._jury: tuple[Tensor, Tensor] | None = None
         self._label_size = output.shape[2:] if self.dense else ()
         self.predicts_labels = target is None and not self.source.labelled
@@ -176,8 +178,11 @@ class Problem:
         """Of one image's input gradient, counting convolutions and matrix products."""
         from torch.utils.flop_counter import FlopCounterMode
 
-        with FlopCounterMode(display=False) as counter:
-            infer(self.model, self.sample[:2])
+        # Without gradients the counter fails on a view of a weight, and misses fused attention.
+        with evaluating(self.model, self.zeros.device), torch.enable_grad():
+            x = own_input(self.model, self.sample[:2])
+            with FlopCounterMode(display=False) as counter:
+                self.model(x)
         return max(counter.get_total_flops(), self.zeros.numel())
 
     def _predict(self, x: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class Sga(Method):
     """
 
     name: ClassVar[str] = "sga"
+    counts: ClassVar = {"outer_batch": 1, "inner_batch": 1, "passes": 1}
 
     outer_batch: int = 250
     inner_batch: int = 10

@@ -13,7 +13,6 @@ from sat_ext.attacks.problem import Problem
 
 # Batch size, gamma and beta, for one label an image and for dense labels.
 _DEFAULTS = {False: (16, 0.975, 4.0), True: (5, 0.99, 2.0)}
-_STEPS = 200
 
 
 @dataclass(frozen=True)
@@ -25,8 +24,9 @@ class Spgd(Method):
     """
 
     name: ClassVar[str] = "spgd"
+    counts: ClassVar = {"steps": 1, "batch_size": 1}
 
-    steps: int = _STEPS
+    steps: int = 200
     batch_size: int | None = None
     gamma: float | None = None
     beta: float | None = None

@@ -89,7 +89,7 @@ def universal_attack(
 
 
 def as_method(method: str | Method, budget: int | None = None) -> Method:
-    if isinstance(method, str):
+    if not isinstance(method, Method):
         if method not in METHODS:
             raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
         method = METHODS[method]()
@@ -107,6 +107,7 @@ def as_perturbation(
         problem.space,
         problem.target,
         method,
+        mask=problem.mask,
         reliable=doubt is None,
         notes=tuple(filter(None, notes)),
         evaluations=problem.evaluations,

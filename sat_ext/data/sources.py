@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    default_collate,
+)
 
 from sat_ext.data.splits import Split, TensorSplit
 
@@ -39,7 +45,8 @@ class Source:
             self._read = _reader(data, mine, self._batch_size)
         first = next(self.batches(), None)
         if first is None:
-            raise ValueError("the data holds no images")
+            whose = f" for rank {shard[0]} of {shard[1]}" if shard[1] > 1 else ""
+            raise ValueError(f"the data holds no images{whose}")
         self.example = first[0][:1]
         """One image, as a batch."""
         # A `Split` has no other way than -1 to say that it has no labels.
@@ -149,12 +156,12 @@ def _reader(
     if isinstance(data, Dataset) and isinstance(data, Sized):
         indices = list(range(len(data)))[mine]
         size = batch_size(_as_batch(data[0], single=True)[0].shape) if indices else 1
-        options: dict[str, Any] = {"dataset": data, "batch_size": size}
+        options: dict[str, Any] = {"dataset": data, "batch_size": size, "collate_fn": _collate}
     elif isinstance(data, DataLoader):  # Under several ranks, its sampler does the sharding.
         if not data.batch_size or isinstance(data.dataset, IterableDataset):
             return lambda _: data
         # Rebuilt around the same examples, so that `drop_last` loses none and a draw is shuffled.
-        indices = list(data.sampler)
+        indices = _sampled(data.sampler)
         names = ("dataset", "batch_size", "collate_fn", "num_workers", "worker_init_fn")
         options = {name: getattr(data, name) for name in names}
     elif isinstance(data, Iterable) and not isinstance(data, str | Mapping):
@@ -170,6 +177,23 @@ def _reader(
         return DataLoader(sampler=order, generator=torch.Generator(), **options)
 
     return read
+
+
+def _sampled(sampler: Iterable[int]) -> list[int]:
+    if type(sampler) is DistributedSampler:  # It would even out the ranks with repeats.
+        return list(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    return list(sampler)
+
+
+def _collate(items: list[Any]) -> Any:
+    _require_one_size({_as_batch(item, single=True)[0].shape for item in items})
+    return default_collate(items)
+
+
+def _require_one_size(shapes: set[torch.Size]) -> None:
+    if len(shapes) > 1:
+        sizes = " and ".join(str(list(shape)) for shape in sorted(shapes)[:2])
+        raise ValueError(f"the images must be of one size, not {sizes}")
 
 
 def _is_pair(data: Any) -> bool:
@@ -195,7 +219,5 @@ def _rows(batch: Batch, rows: slice | Tensor) -> Batch:
 
 def _joined(batches: list[Batch]) -> Batch:
     xs, ys = zip(*batches, strict=True)
-    if len(shapes := {x.shape[1:] for x in xs}) > 1:
-        sizes = " and ".join(str(list(shape)) for shape in sorted(shapes)[:2])
-        raise ValueError(f"one perturbation needs images of one size, not {sizes}")
+    _require_one_size({x.shape[1:] for x in xs})
     return torch.cat(xs), None if ys[0] is None else torch.cat(ys)

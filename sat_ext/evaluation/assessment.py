@@ -81,11 +81,12 @@ class _Assessment:
         self.model, self.data, self.plan, self.progress = model, data, plan, progress
         self.test = data.test.spread(plan.test_images or (100 if data.dense else 2000))
         self.scorer = Scorer(model, self.test, None, across_ranks=True)
-        self.common: dict[str, Any] = {"mask": plan.mask, "across_ranks": True, "fast": plan.fast}
-        self.attack = self.common | {
+        self.common: dict[str, Any] = {"across_ranks": True, "fast": plan.fast}
+        self.attack: dict[str, Any] = self.common | {
             "method": plan.method,
             "budget": plan.budget,
             "target": plan.target,
+            "mask": plan.mask,
         }
 
     def run(self, out: Path | None) -> dict[str, Any]:
@@ -161,8 +162,8 @@ class _Assessment:
         """One pattern of signs at every radius, so that the control's curve is smooth."""
         generator = torch.Generator().manual_seed(self.plan.seed)
         signs = torch.randint(2, like.delta.shape, generator=generator) * 2.0 - 1
-        if self.plan.mask is not None:
-            signs = (signs * self.plan.mask.cpu()).view_as(signs)
+        if like.mask is not None:
+            signs *= like.mask.cpu()
         return self.scorer(_scaled(like, like.eps, signs)).success_rate
 
     def _analyses(self, perturbation: Perturbation) -> dict[str, Any]:
@@ -173,7 +174,9 @@ class _Assessment:
         rungs = risk_ladder(self.model, few, perturbation, batch_size=batch_size, **self.common)
         both = {"eps": perturbation.eps, "images": len(few)}
         ladder = [{"sharedness": sharedness, "rate": rate} for sharedness, rate in rungs.items()]
-        accuracy = pgd_accuracy(self.model, few, perturbation.eps, **self.common)
+        accuracy = pgd_accuracy(
+            self.model, few, perturbation.eps, mask=perturbation.mask, **self.common
+        )
         return {"ladder": both | {"rungs": ladder}, "pgd": both | {"accuracy": accuracy}}
 
     def _examples(self, best: Trial, curve: list[Trial]) -> Examples:

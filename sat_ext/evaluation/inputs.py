@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sat_ext.attacks.perturbation import Perturbation
 from sat_ext.data import Splits, display_names, load_data
-from sat_ext.data.classes import find_names
+from sat_ext.data.classes import find_names, mask_table
 from sat_ext.data.images import fit_mask, read_image, read_mask
 from sat_ext.evaluation.assessment import Plan
 from sat_ext.models import Model, describe_model, load_model
@@ -48,14 +48,14 @@ def load_for_attack(
         splits,
         Plan(
             perturbation=saved,
-            target=None if target is None else read_target(target, splits),
+            target=None if target is None else read_target(target, splits, options.get("void")),
             mask=None if mask is None else read_area(mask, splits),
             **planned,
         ),
     )
 
 
-def read_target(text: str, data: Splits) -> int | Tensor:
+def read_target(text: str, data: Splits, void: int | None = None) -> int | Tensor:
     """A class by its name or else its number, or a scene from a mask image."""
     for names in (data.class_names, display_names(data.class_names)):
         if (index := find_names([text], names)[0]) is not None:
@@ -66,8 +66,12 @@ def read_target(text: str, data: Splits) -> int | Tensor:
         some = ", ".join(display_names(data.class_names[:5]))
         raise ValueError(f"target {text!r} is neither a file nor a class such as {some}")
     scene = fit_mask(read_mask(Path(text)), data.shape).long()
-    # Data sets mark void with the number after their last class, as CamVid does, or with 255.
-    return scene.masked_fill(scene == data.classes, data.void)
+    values = dict.fromkeys(scene.unique().tolist(), text)
+    # Some data sets mark void with the number after their last class, as CamVid does.
+    if void is None and data.classes in values:
+        void = data.classes
+    _, table = mask_table(values, None, data.classes, void)
+    return torch.from_numpy(table).long()[scene]
 
 
 def read_area(path: Path, data: Splits) -> Tensor:

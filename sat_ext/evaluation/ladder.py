@@ -22,15 +22,14 @@ def risk_ladder(
     *,
     batch_size: int = 64,
     steps: int = 10,
-    mask: Tensor | None = None,
     ignore_index: int | None = None,
     across_ranks: bool = False,
     fast: bool = True,
 ) -> dict[int | None, float]:
     """The attack's success rate on `data` by sharedness: 1, 2, 4, ..., `batch_size`, and None.
 
-    None is the universal `perturbation`, whose radius and target all levels share. Every heap
-    starts from the perturbation of the heap that contains it, and keeps that unless it finds a
+    None is the universal `perturbation`, whose radius, target and mask all levels share. Every
+    heap starts from the perturbation of the heap that contains it, and keeps that unless it finds a
     better one, so the rate cannot rise with the sharedness. `batch_size` is a power of two.
     """
     if batch_size < 1 or batch_size & (batch_size - 1):
@@ -40,7 +39,7 @@ def risk_ladder(
         data,
         perturbation.space,
         target=perturbation.target,
-        mask=mask,
+        mask=perturbation.mask,
         ignore_index=ignore_index,
         across_ranks=across_ranks,
         fast=fast,
@@ -88,12 +87,16 @@ def _descend(
     problem: Problem, start: Tensor, eps: float, levels: list[int], count: int
 ) -> list[float]:
     """The success rate of `start`, and then of each level. Each divides the one before."""
+    if count < 1:
+        raise ValueError(f"steps must be at least 1, not {count}")
     radius = problem.radii([eps])
     shares = torch.linspace(1, 0.1, count).to(radius).view(-1, *[1] * radius.ndim)
     steps = Steps(radius, shares * max(0.5, 4 / count) * radius)
     totals = torch.zeros(len(levels) + 2, dtype=torch.int64, device=radius.device)
     for batch in problem.source.batches(levels[0]):
         x, y = problem.labelled(*batch)
+        if problem.predicts_labels:  # Those are the stand-in's predictions, unfit for a score.
+            y = infer(problem.model, x).max(1).indices.view_as(y)
         each = start.expand_as(x)
         wins, labels = _successes(problem, x, y, each)
         totals[0] += labels
@@ -113,7 +116,9 @@ def _descend(
             wins = new_wins.where(better, wins)
             totals[number] += wins.sum()
     labels, *successes = problem.summed(totals).tolist()
-    return [n / max(labels, 1) for n in successes]
+    if labels == 0:
+        raise ValueError("every label is void, so there is nothing to score")
+    return [n / labels for n in successes]
 
 
 def _successes(problem: Problem, x: Tensor, y: Tensor, each: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,9 +17,11 @@ from sat_ext.data.sources import Data, Source
 from sat_ext.evaluation import search
 from sat_ext.evaluation.scores import Scores
 from sat_ext.evaluation.scoring import Scorer
+from sat_ext.runtime import ranks
 from sat_ext.runtime.pixels import PixelSpace, Statistic
 
 _IDLE_ELEMENTS = 1 << 18
+_NO_TEST_LABELS = "The test data has no labels, so success is a changed prediction, not an error."
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def universal_robustness(
 
     Args:
         rate: 0.75 by default, and 0.95 for dense labels.
-        budget: The input gradients for each radius, at most.
+        budget: The input gradients for each radius.
         progress: Called after each radius.
 
     The other arguments are those of `universal_attack`.
@@ -101,7 +103,7 @@ def universal_robustness(
     )
     scorer = Scorer(model, test_data, ignore_index, across_ranks)
     scorer.source.keep()
-    require_apart(problem.source, scorer.source)
+    _require_apart(problem.source, scorer.source, across_ranks)
     trials = _Trials(problem, method, scorer, rate or (0.95 if problem.dense else 0.75), progress)
     return trials.conclude()
 
@@ -124,8 +126,8 @@ class _Trials:
         problem, span = self.problem, self.problem.space.span
         clean = self._score(problem.zeros, 0.0, self.method.name)
         if self._succeeds(clean):
-            note = f"The rate of {self.rate:.0%} is met with no perturbation at all."
-            return self._result(clean, clean, clean, None, note)
+            met = f"The rate of {self.rate:.0%} is met with no perturbation at all."
+            return self._result(clean, clean, clean, None, met)
 
         doubt = None if problem.moves(self.method.scale_free) else NO_GRADIENT
         if isinstance(self.method, Portfolio):
@@ -133,13 +135,18 @@ class _Trials:
         else:
             search.bisect(self._attack, span, _depth(problem, self.method))
         best = self._best()
-        noise = self._noise(best.eps)
+        noise = self._noise(best.eps if self._succeeds(best) else span)
         if self._succeeds(noise):
             doubt = doubt or NOISE_WINS
             self.tried.append(noise)
-            search.bisect(self._noise_succeeds, best.eps)
-            best = self._best()
-            noise = best if best.perturbation.method == "noise" else noise
+            search.bisect(self._noise_succeeds, noise.eps)
+        elif doubt:
+            self.tried.append(noise)
+        best = self._best()
+        if best.perturbation.method == "noise":
+            noise = best
+        elif noise.eps != best.eps:
+            noise = self._noise(best.eps)
         note = None
         if not self._succeeds(best):
             note = (
@@ -190,6 +197,9 @@ class _Trials:
         self, best: Trial, noise: Trial, clean: Trial, doubt: str | None, note: str | None
     ) -> Robustness:
         notes = (*filter(None, (doubt, note)), *best.perturbation.notes)
+        unsaid = self.problem.target is None and not self.problem.predicts_labels
+        if unsaid and not self.scorer.source.labelled:
+            notes += (_NO_TEST_LABELS,)
         perturbation = replace(
             best.perturbation,
             reliable=doubt is None,
@@ -217,9 +227,11 @@ def _depth(problem: Problem, method: Method) -> int:
     return 2 if isinstance(method, Spgd) and small and not problem.zeros.is_cpu else 1
 
 
-def require_apart(fit: Source, test: Source) -> None:
+def _require_apart(fit: Source, test: Source, across_ranks: bool) -> None:
     """Refuse test data that is largely fitting data. Real data sets do hold a few duplicates."""
     seen, tested = _digests(fit), _digests(test)
+    if across_ranks:  # An image may be fitted on one rank and scored on another.
+        seen, tested = (torch.cat(ranks.values_of_all(own)) for own in (seen, tested))
     repeated = int(torch.isin(tested, seen).sum())
     if repeated > len(tested) / 10:
         raise ValueError(

@@ -72,7 +72,8 @@ class Tally:
         success = counted & ~right
         if target is not None:
             target = _resized(target, found.shape[1:]).expand_as(found)
-            success, counted = found == target, target != self.void
+            counted = target != self.void
+            success = (found == target) & counted
         per_image = [t.reshape(len(found), -1).sum(1).cpu() for t in (success, counted)]
         columns = torch.stack([*per_image, per_image[1] > 0]).double()
         self.moments += columns @ columns.T

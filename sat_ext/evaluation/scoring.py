@@ -64,8 +64,9 @@ class Scorer:
             y = None if y is None else as_labels(y, x)
             size = y.shape[1:] if y is not None else None if target is None else target.shape
             clean, classes = self._predict_clean(x, size, number if multiple == 1 else None)
-            if y is not None:
-                LabelRange.of(y, self.ignore_index).check(classes)
+            for labels in (y, target):
+                if labels is not None:
+                    LabelRange.of(labels, self.ignore_index).check(classes)
             found = clean
             if perturb is not None:
                 found, _ = self._predict(perturb(x, clean if y is None else y), size)
@@ -80,7 +81,10 @@ class Scorer:
         logits = infer(self.model, x)
         if size is not None:
             logits = fit_to_labels(logits, size)
-        return logits.max(1).indices, logits.shape[1]
+        best = logits.max(1)
+        if best.values.isnan().any():  # It would count as a prediction of class 0.
+            raise ValueError("the model returned NaN: check its weights, and the images")
+        return best.indices, logits.shape[1]
 
     def _predict_clean(
         self, x: Tensor, size: torch.Size | None, number: int | None

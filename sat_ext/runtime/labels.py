@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sat_ext.ops.arguments import VOID_LABEL
+from sat_ext.ops.arguments import VOID_LABEL, ignored_label
 
 
 def as_labels(y: Tensor, x: Tensor) -> Tensor:
@@ -41,6 +41,8 @@ def as_target(
             f"target {labels.low if labels.low < 0 else labels.high} is not one of the model's "
             f"{logits.shape[1]} classes"
         )
+    if (target == ignored_label(ignore_index, logits.shape[1])).all():
+        raise ValueError("the target is all void, so there is nothing to aim at")
     return target if target.ndim else target.expand(size)
 
 

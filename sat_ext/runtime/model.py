@@ -16,7 +16,7 @@ def unwrap(model: nn.Module) -> nn.Module:
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else unwrap(inner)
 
 
@@ -90,10 +90,12 @@ def fit_to_labels(logits: Tensor, size: Sequence[int]) -> Tensor:
     return F.interpolate(logits, size, mode=("linear", "bilinear", "trilinear")[len(size) - 1])
 
 
+def own_input(model: nn.Module, x: Tensor) -> Tensor:
+    """A plain copy for the model, since some normalise in place and some `view` activations."""
+    return x.to(*placement(model, x), copy=True, memory_format=torch.contiguous_format)
+
+
 def infer(model: nn.Module, x: Tensor) -> Tensor:
     """The logits of the user's own model, in eval mode and in its own precision."""
-    device, dtype = placement(model, x)
-    with evaluating(model, device):
-        # A plain copy, since some models normalise in place and some `view` their activations.
-        x = x.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-        return logits_of(model(x))
+    with evaluating(model, placement(model, x)[0]):
+        return logits_of(model(own_input(model, x)))

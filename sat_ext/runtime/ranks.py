@@ -41,6 +41,14 @@ def first_rank_value(value: T) -> T:
     return box[0]
 
 
+def values_of_all(value: T) -> list[T]:
+    """Every rank's value of any Python object."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
 def own_rows(heaps: Tensor, parts: int, rows: int) -> Tensor:
     """The heap of each of this rank's `rows`, where `parts` consecutive rows make one heap."""
     first = rank() * rows

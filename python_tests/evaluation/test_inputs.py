@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from sat_ext.data import Splits, TensorSplit
+from sat_ext.evaluation.inputs import read_target
+
+
+@pytest.mark.parametrize(
+    ("names", "void", "stored", "expected"),
+    [
+        ("abc", None, [0, 2, 3, 255], [0, 2, 255, 255]),
+        ("abc", 0, [0, 1, 2, 255], [255, 1, 2, 255]),
+        ("ab", None, [0, 255, 255, 0], [0, 1, 1, 0]),
+    ],
+)
+def test_a_scene_is_read_like_the_datas_masks(tmp_path, names, void, stored, expected):
+    pixels = torch.zeros(1, 1, 1, 4, dtype=torch.uint8)
+    split = TensorSplit(pixels, pixels[0])
+    data = Splits("scenes", split, split, tuple(names), dense=True)
+    Image.fromarray(np.uint8([stored])).save(tmp_path / "scene.png")
+    assert read_target(str(tmp_path / "scene.png"), data, void).tolist() == [expected]
