@@ -23,6 +23,7 @@ def test_results_are_strict_json_and_read_back(tmp_path):
             "dense": False,
             "shape": [3, 4, 5],
             "palette": None,
+            "validation": False,
         },
         "models": [{"name": "NaN", "accuracy": 0.1 + 0.2, "eps_uni": None, "iou": [None, 1.0]}],
         "note": [1, 2],

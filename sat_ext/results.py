@@ -24,7 +24,7 @@ def write_results(
     **more: Any,
 ) -> dict[str, Any]:
     """Write `folder/results.json` and return what it holds. `more` goes in at the top level."""
-    described = ("name", "class_names", "dense", "shape", "palette")
+    described = ("name", "class_names", "dense", "shape", "palette", "validation")
     results = {
         "format_version": FORMAT_VERSION,
         "command": command,

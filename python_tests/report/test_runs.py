@@ -46,7 +46,7 @@ def test_another_model_of_that_name_is_not_taken_for_it(run, entry):
         ({"targeted": True}, {"target": [1]}),
         ({}, {"data": {"name": "plants"}}),
         ({}, {"names": ["a", "b", "c"]}),
-        ({}, {"arguments": {"validation": True}}),
+        ({}, {"data": {"validation": True}}),
         ({}, {"arguments": {"mask": "corner.png"}}),
     ],
 )

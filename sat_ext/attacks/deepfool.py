@@ -53,8 +53,8 @@ class DeepFool(Method):
         rate = max(self.rate, hints.goal + (1 - hints.goal) / 5) if hints.goal else self.rate
         with evaluating(problem.model, eps.device):
             network = problem.ascent.network(problem.sample)
-            network.refresh()
-            return self._search(_Boundaries(problem, network, eps > 0), eps, rate)
+            with network.ready():
+                return self._search(_Boundaries(problem, network, eps > 0), eps, rate)
 
     def _search(self, boundaries: "_Boundaries", eps: Tensor, rate: float) -> Tensor:
         problem = boundaries.problem

@@ -1,6 +1,7 @@
 """From what a user calls a data set to its splits."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from sat_ext.data.arrays import read_npz
@@ -49,6 +50,10 @@ def load_data(
     """
     size = (size, size) if isinstance(size, int) else size
     options = Options(classes, size, channels, void, held_out, split_seed, validation, memory)
+    return replace(_read(spec, options), validation=validation)
+
+
+def _read(spec: str | os.PathLike[str], options: Options) -> Splits:
     # A Path is always a path, even one called "cifar10".
     name, _, folder = spec.partition(":") if isinstance(spec, str) else ("", "", "")
     if spec == "fashion-sample":

@@ -104,6 +104,8 @@ class Splits:
     void: int = VOID
     labelled: bool = True
     palette: tuple[tuple[int, int, int], ...] | None = None
+    validation: bool = False
+    """Whether `test` is a validation split."""
 
     @property
     def classes(self) -> int:

@@ -82,7 +82,7 @@ class Result:
 
     @property
     def data_name(self) -> str:
-        split = " (validation split)" if self.arguments.get("validation") else ""
+        split = " (validation split)" if self.data.get("validation") else ""
         return printable(self.data["name"]) + split
 
     @property

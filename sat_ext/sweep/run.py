@@ -140,7 +140,8 @@ class Sweep:
         return load_model(self._about.spec, self.out / path)
 
     def _plan(self, attack: Attack) -> Plan:
-        target = None if attack.target is None else read_target(attack.target, self.data)
+        void = self.recipe.inputs.get("void")
+        target = None if attack.target is None else read_target(attack.target, self.data, void)
         if isinstance(target, int) and target >= self.data.classes:
             raise ValueError(f"target {target} is not among the {self.data.classes} classes")
         mask = None if attack.mask is None else read_area(Path(attack.mask), self.data)
