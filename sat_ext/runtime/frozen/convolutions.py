@@ -74,6 +74,9 @@ class OneDnn(Convolution):
         rest = (self.weight, self.bias, g.padding, g.stride, g.dilation, g.groups)
         if residual is None:
             return fused.default(x, *rest, "relu" if relu else "none", [], "")
+        if residual.is_contiguous():  # In both layouts, as one pixel is: torch 2.11 cannot fuse it.
+            y = self.forward(x, None, False).add_(residual)
+            return y.relu_() if relu else y
         return fused.binary(x, residual, *rest, "add", None, "relu" if relu else None, [], None)
 
     def backward(self, grad: Tensor, image: Sequence[int]) -> Tensor:
