@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import chain, cycle, islice
-from typing import ClassVar
+from itertools import cycle, islice
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,8 +18,9 @@ _MOST = {"cpu": 10_000, "other": 200_000}
 _FEWEST = 200
 # The share of the budget for each round, and for judging after them.
 _ROUNDS, _JUDGING = (0.35, 0.25, 0.25), 0.15
-_FIRST_ROUND_STEPS = 20
-_LAST_STEP = 0.04
+_FIRST_ROUND_STEPS = 14, 40
+_LAST_STEP = 0.03
+_MILD: dict[str, Any] = {"heat": 0.8, "momentum": 0.5, "width": 0.3}
 _TILE = 32
 _MOST_LURES = 32
 
@@ -60,15 +61,18 @@ class Portfolio(Method):
     def fit(self, problem: Problem, eps: Tensor, hints: Hints) -> Tensor:
         budget = self.budget or default_budget(problem)
         batch = math.ceil(min(math.sqrt(budget) / (16 if problem.dense else 6), 256))
-        field = min(max(int(_ROUNDS[0] * budget / batch / _FIRST_ROUND_STEPS), 2), 24)
+        styles = _styles(problem)
+        # Every style gets a short run if the budget allows, and more runs only if they are long.
+        short, long = (int(_ROUNDS[0] * budget / batch / steps) for steps in _FIRST_ROUND_STEPS)
+        field = min(max(min(short, len(styles)), long, 2), 24)
         problem.jury(max(int(2 * _JUDGING * budget / (field + 7)), 8))
 
         def judged(deltas: Tensor, styles: list[_Style]) -> list[_Runner]:
             scores, rates = (values.tolist() for values in problem.judge(deltas))
             return list(map(_Runner, deltas.split(1), styles, scores, rates))
 
-        styles = _styles(problem)
-        known = [] if hints.starts is None else judged(hints.starts, styles[:1] * len(hints.starts))
+        warm = replace(styles[0], **_MILD)
+        known = [] if hints.starts is None else judged(hints.starts, [warm] * len(hints.starts))
         for number, share in enumerate(_ROUNDS):
             known.sort(key=lambda runner: -runner.score)
             if known and _settled(known[0].rate, hints.goal, tried=number > 0):
@@ -103,24 +107,30 @@ def _styles(problem: Problem) -> list[_Style]:
     if problem.target is not None or problem.classes > _MOST_LURES:
         return styles
     lures = problem.agreed(torch.randperm(problem.classes).to(problem.zeros.device)).tolist()
-    return list(chain(styles[:3], (replace(styles[0], lure=lure) for lure in lures), styles[3:]))
+    lured = replace(styles[0], width=0.5, heat=1.2, momentum=0.5)
+    half = len(styles) // 2
+    return [*styles[:half], *(replace(lured, lure=lure) for lure in lures), *styles[half:]]
 
 
 def _fresh(problem: Problem, eps: Tensor, style: _Style) -> _Runner:
-    # A random start would break a tile's period.
-    return _Runner(problem.zeros if style.tile else problem.noise(eps), style)
+    # A random start would break a tile's period, and lean towards another class than the lure.
+    return _Runner(problem.zeros if style.tile or style.lure >= 0 else problem.noise(eps), style)
 
 
 def _successors(ranked: list[_Runner], number: int, field: int) -> list[_Runner]:
-    """The best three go on without their lures; then the best alone, as it was and cooler."""
-    best = [replace(runner, style=replace(runner.style, lure=-1)) for runner in ranked]
+    """The best two go on, and then the best alone.
+
+    Mild steps keep a run at its class. The leader also gets a hot one, which may find a better
+    optimum, and at the end a cool one that is free of its tile.
+    """
+
+    def going_on(runner: _Runner, **changes: Any) -> _Runner:
+        return replace(runner, style=replace(runner.style, lure=-1, **_MILD | changes))
+
     if number == 1:
-        return best[: min(field // 2, 3)]
-    cool = replace(best[0].style, width=0.1, tile=0, heat=0.4, momentum=0.8)
-    return [
-        replace(best[0], style=replace(best[0].style, width=0.15)),
-        replace(best[0], style=cool),
-    ]
+        hot = going_on(ranked[0], heat=2.0, momentum=0.0, width=0.15)
+        return [*map(going_on, ranked[:2]), hot][: min(field // 2, 3)]
+    return [going_on(ranked[0], width=0.2), going_on(ranked[0], heat=0.25, tile=0)]
 
 
 def _settled(rate: float, goal: float | None, tried: bool) -> bool:
