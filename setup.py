@@ -91,7 +91,8 @@ extensions = [
         "sat_ext.ops._build_info",
         files("bindings/build_info.cpp"),
         include_dirs=[str(CSRC.resolve()), *cpp_extension.include_paths()],
-        extra_compile_args=[*FLAGS, "-O0"],
+        # It uses no torch, and torch 2.11's pybind11 refuses to compile for the stable ABI.
+        extra_compile_args=[*FLAGS, "-O0", "-UTORCH_TARGET_VERSION"],
     ),
     op_library(
         cpp_extension.CppExtension,
