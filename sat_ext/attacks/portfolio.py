@@ -21,6 +21,9 @@ _ROUNDS, _JUDGING = (0.35, 0.25, 0.25), 0.15
 _FIRST_ROUND_STEPS = 14, 40
 _LAST_STEP = 0.03
 _MILD: dict[str, Any] = {"heat": 0.8, "momentum": 0.5, "width": 0.3}
+# Once a tile fools most of a small batch, the few images left would throw it about.
+_STEADY: dict[str, Any] = {"heat": 0.4, "momentum": 0.85, "width": 0.6}
+_AMPLE_FIELD = 8
 _TILE = 32
 _MOST_LURES = 32
 
@@ -120,17 +123,22 @@ def _fresh(problem: Problem, eps: Tensor, style: _Style) -> _Runner:
 def _successors(ranked: list[_Runner], number: int, field: int) -> list[_Runner]:
     """The best two go on, and then the best alone.
 
-    Mild steps keep a run at its class. The leader also gets a hot one, which may find a better
-    optimum, and at the end a cool one that is free of its tile.
+    Mild steps keep a run at its class. If the budget allows, the leader also gets a hot run, which
+    may find a better optimum, and at the end a cool one that is free of its tile.
     """
 
     def going_on(runner: _Runner, **changes: Any) -> _Runner:
-        return replace(runner, style=replace(runner.style, lure=-1, **_MILD | changes))
+        manner = _STEADY if runner.style.tile else _MILD
+        return replace(runner, style=replace(runner.style, lure=-1, **manner | changes))
 
+    leader = ranked[0]
     if number == 1:
-        hot = going_on(ranked[0], heat=2.0, momentum=0.0, width=0.15)
+        hot = going_on(leader, heat=2.0, momentum=0.0, width=0.15)
         return [*map(going_on, ranked[:2]), hot][: min(field // 2, 3)]
-    return [going_on(ranked[0], width=0.2), going_on(ranked[0], heat=0.25, tile=0)]
+    cool = going_on(leader, heat=0.25, tile=0)
+    if leader.style.tile:
+        return [going_on(leader), cool][: 1 + (field >= _AMPLE_FIELD)]
+    return [going_on(leader, width=0.2), cool]
 
 
 def _settled(rate: float, goal: float | None, tried: bool) -> bool:
