@@ -142,9 +142,8 @@ class Problem:
 
     def judge(self, deltas: Tensor) -> tuple[Tensor, Tensor]:
         """Each candidate's smooth and exact success rate on the jury."""
-        size = max(_PASS_ELEMENTS["cpu"] // self.zeros.numel(), 1)
         counts = deltas.new_zeros(len(deltas), 3)
-        for x, y in zip(*(tensor.split(size) for tensor in self.jury(128)), strict=True):
+        for x, y in zip(*map(self._passes, self.jury(128)), strict=True):
             perturbed = (self.space.perturb(x, delta[None], len(x)) for delta in deltas)
             for row, logits in zip(counts, self.ascent.logits(perturbed), strict=True):
                 row += self.margin.successes(logits, y)
@@ -185,9 +184,12 @@ class Problem:
                 self.model(x)
         return max(counter.get_total_flops(), self.zeros.numel())
 
+    def _passes(self, batch: Tensor) -> tuple[Tensor, ...]:
+        """Images or their labels, in parts small enough for one forward pass on any device."""
+        return batch.split(max(_PASS_ELEMENTS["cpu"] // self.zeros.numel(), 1))
+
     def _predict(self, x: Tensor) -> Tensor:
-        parts = x.split(max(_PASS_ELEMENTS["cpu"] // self.zeros.numel(), 1))
-        predictions = [logits.max(1).indices for logits in self.ascent.logits(parts)]
+        predictions = [logits.max(1).indices for logits in self.ascent.logits(self._passes(x))]
         return torch.cat(predictions).view(len(x), *self._label_size)
 
 

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-VOID = 255
+from sat_ext.ops.arguments import VOID_LABEL
+
+VOID = VOID_LABEL
 """The dense label of a pixel that belongs to no class."""
 
 
