@@ -9,12 +9,12 @@ from ..toys import Then, fashion, halfspace
 
 def test_the_risk_falls_with_the_sharedness():
     model, fit, (x, y) = fashion()
-    test, uap = (x[::8], y[::8]), universal_attack(model, fit, 6 / 255, budget=600)
+    test, uap = (x[::4], y[::4]), universal_attack(model, fit, 16 / 255, budget=600)
     ladder = risk_ladder(model, test, uap, batch_size=16)
     assert list(ladder) == [1, 2, 4, 8, 16, None]
     assert list(ladder.values()) == sorted(ladder.values(), reverse=True)
     assert ladder[None] == pytest.approx(evaluate(model, test, uap).error_rate)
-    assert ladder[1] > ladder[None] + 0.1
+    assert ladder[1] > ladder[None] + 0.2  # The gap is 0.5 to 0.7, as the model's seed falls.
 
 
 def test_a_linear_model_gains_nothing_from_smaller_heaps(device):
