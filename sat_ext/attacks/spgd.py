@@ -45,5 +45,5 @@ class Spgd(Method):
         decays = torch.full_like(shares, self.momentum) if self.momentum else None
         steps = Steps(eps, shares.view(-1, *[1] * eps.ndim) * eps, decays)
         rule = Rule(problem.cross_entropy(self.cap), problem.space, self.batch_size or batch_size)
-        start = torch.empty_like(problem.noise(eps)).uniform_(-1, 1)
-        return problem.climb(rule, steps, problem.agreed(start * eps))
+        start = torch.empty_like(problem.zeros.expand(len(eps), *problem.zeros.shape[1:]))
+        return problem.climb(rule, steps, problem.agreed(start.uniform_(-1, 1) * eps))
