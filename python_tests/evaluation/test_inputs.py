@@ -21,3 +21,13 @@ def test_a_scene_is_read_like_the_datas_masks(tmp_path, names, void, stored, exp
     data = Splits("scenes", split, split, tuple(names), dense=True)
     Image.fromarray(np.uint8([stored])).save(tmp_path / "scene.png")
     assert read_target(str(tmp_path / "scene.png"), data, void).tolist() == [expected]
+
+
+def test_a_scene_can_be_a_training_images_labels():
+    pixels = torch.zeros(2, 1, 1, 2, dtype=torch.uint8)
+    train = TensorSplit(pixels, torch.tensor([[[0, 0]], [[1, 255]]], dtype=torch.uint8))
+    data = Splits("scenes", train, TensorSplit(pixels, pixels[:, 0]), ("a", "b"), dense=True)
+    assert read_target("scene:1", data).tolist() == [[1, 255]]
+    for wrong in ("scene:2", "scene:-1", "scene:"):
+        with pytest.raises(ValueError, match="0 to 1"):
+            read_target(wrong, data)

@@ -1,6 +1,5 @@
 """`sat-ext sweep`"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,7 +16,13 @@ _INSTEAD = "In place of the recipe's"
 
 
 def sweep(
-    recipe: Annotated[Path, typer.Argument(help="A TOML file: see docs/sweeps.md.")],
+    recipe: Annotated[
+        str,
+        typer.Argument(
+            help="A TOML file (see docs/sweeps.md), or cifar10, imagenet200, cityscapes, camvid or "
+            "fast. For a CPU: cifar10-small, camvid-small or fast-small."
+        ),
+    ],
     out: options.Out,
     data: Annotated[str | None, option(_INSTEAD, "As for train.", "D")] = None,
     model: Annotated[str | None, option(_INSTEAD, "The model to start from.", "M")] = None,
@@ -33,6 +38,7 @@ def sweep(
     from sat_ext.report.findings import choice
     from sat_ext.runtime import ranks
     from sat_ext.sweep import Sweep, read_recipe
+    from sat_ext.sweep.shipped import find_recipe
     from sat_ext.sweep.table import CSV_FILE
 
     read = read_recipe(recipe, data=data, model=model, max_accuracy_loss=max_accuracy_loss)
@@ -48,6 +54,7 @@ def sweep(
         if dry_run:
             for name in work.cells:
                 say(f"  {name}{' (finished)' * (name in work.finished)}")
+            say(f"the recipe is {find_recipe(recipe)}")
             return 0
         with Display() as display:
             outcomes = work.run(

@@ -67,6 +67,8 @@ def _read(spec: str | os.PathLike[str], options: Options) -> Splits:
         if path.suffix.lower() != ".npz":
             raise ValueError(f"{path}: data must be an .npz archive or an unpacked folder")
         return read_npz(path, options)
+    if any((path / inner / "test_batch").is_file() for inner in ("", "cifar-10-batches-py")):
+        return read_cifar10(path, options)
     if (path / "leftImg8bit").is_dir():
         return read_cityscapes(path, options)
     return (read_mask_folders if mask_folders(path) else read_class_folders)(path, options)

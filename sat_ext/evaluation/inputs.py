@@ -56,7 +56,9 @@ def load_for_attack(
 
 
 def read_target(text: str, data: Splits, void: int | None = None) -> int | Tensor:
-    """A class by its name or else its number, or a scene from a mask image."""
+    """A class by its name or else its number, or a scene: a mask image, or `scene:N`."""
+    if text.startswith("scene:"):
+        return _training_scene(text.removeprefix("scene:"), data)
     for names in (data.class_names, display_names(data.class_names)):
         if (index := find_names([text], names)[0]) is not None:
             return index
@@ -72,6 +74,14 @@ def read_target(text: str, data: Splits, void: int | None = None) -> int | Tenso
         void = data.classes
     _, table = mask_table(values, None, data.classes, void)
     return torch.from_numpy(table).long()[scene]
+
+
+def _training_scene(number: str, data: Splits) -> Tensor:
+    if not data.dense:
+        raise ValueError(f"target scene:{number} needs segmentation data")
+    if not (number.isdecimal() and int(number) < len(data.train)):
+        raise ValueError(f"target scene:{number} must number a scene, 0 to {len(data.train) - 1}")
+    return data.train[int(number)][1]
 
 
 def read_area(path: Path, data: Splits) -> Tensor:

@@ -15,9 +15,11 @@ from typing import Any, get_args, get_type_hints
 from sat_ext.attacks.method import Method
 from sat_ext.attacks.universal import METHODS
 from sat_ext.report.findings import DEFAULT_LOSS
+from sat_ext.sweep.shipped import find_recipe
 from sat_ext.training.settings import Settings, parse_radius
 
 FORMAT_VERSION = 1
+_ANY_FOLDER = ":DIR"
 _NUMBER = int | float
 _INPUTS: dict[str, Any] = {
     **{"data": str, "model": str, "weights": str, "size": int | list, "mean": list, "std": list},
@@ -64,11 +66,21 @@ class Recipe:
     max_accuracy_loss: float
 
 
-def read_recipe(path: str | os.PathLike[str], **overrides: Any) -> Recipe:
-    """`overrides` replace keys of the top level, unless they are None."""
-    with _within(str(path)):
-        table = tomllib.loads(Path(path).read_text("utf-8-sig"))
-        return parse_recipe(table | {k: v for k, v in overrides.items() if v is not None})
+def read_recipe(recipe: str | os.PathLike[str], **overrides: Any) -> Recipe:
+    """From a shipped recipe's name, or a file. `overrides` that are not None replace top keys."""
+    with _within(str(recipe)):
+        table = tomllib.loads(find_recipe(recipe).read_text("utf-8-sig"))
+        given = {key: value for key, value in overrides.items() if value is not None}
+        if str(table.get("data")).endswith(_ANY_FOLDER):
+            given["data"] = _filled_in(table["data"], given.get("data"))
+        return parse_recipe(table | given)
+
+
+def _filled_in(blank: str, data: str | None) -> str:
+    """A bare folder keeps the recipe's reader, or all of ImageNet would pass for its subset."""
+    if data is None:
+        raise ValueError(f"say where the data is, with --data DIR (it is read as {blank})")
+    return f"{blank.removesuffix(_ANY_FOLDER)}:{data}" if Path(data).expanduser().is_dir() else data
 
 
 def parse_recipe(table: Mapping[str, Any]) -> Recipe:
