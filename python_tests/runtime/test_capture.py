@@ -1,5 +1,6 @@
 """`Replayer`: its logic on the CPU, with a stand-in for the recording, and for real on CUDA."""
 
+import gc
 from contextlib import nullcontext
 
 import pytest
@@ -79,6 +80,20 @@ def test_a_failed_capture_is_not_tried_again(device, monkeypatch):
     replayer = Replayer(lambda x: (total.add_(x) * 1,))
     assert [replayer(torch.ones_like(total))[0].item() for _ in range(4)] == [1, 2, 3, 4]
     assert (replayer.failure, replayer.graphs, attempts) == ("it waits for the device", [], [1])
+
+
+@pytest.mark.cuda
+def test_a_graph_outlives_the_others_of_its_stream(device):
+    if device.type != "cuda":
+        pytest.skip("concerns cuBLAS")
+    x = torch.ones(64, 2**16, device=device)  # So long a sum is split, in cuBLAS's workspace.
+    kept, dropped = (Replayer(lambda x: (x @ x.T,)) for _ in range(2))
+    for _ in range(2):
+        kept(x), dropped(x)
+    del dropped
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert kept(x)[0].eq(2**16).all() and kept.graphs
 
 
 def small_model(device):

@@ -1,5 +1,6 @@
 """Replaying a function of tensors as a CUDA graph."""
 
+import gc
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -108,6 +109,9 @@ def _record(
 ) -> tuple[torch.cuda.CUDAGraph, Tensors]:
     # One pool serves all shapes, since no graph's memory is read after another graph has run.
     pool = siblings[0].pool() if siblings else torch.cuda.graph_pool_handle()
+    # The end of any graph frees the cuBLAS workspace of its stream, even if others still use it
+    # (torch 2.14). Freed now, it is made anew in this graph's pool, which lasts as long as needed.
+    _discard_a_graph(inputs[0].device)
     graph = torch.cuda.CUDAGraph()
     try:
         with _capturing(graph, pool), _refusing_syncs():
@@ -117,14 +121,28 @@ def _record(
         # capture mode. The first is told so; the second is reset by a capture that succeeds.
         with suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-        with _capturing(torch.cuda.CUDAGraph(), None):
-            torch.zeros(1, device=inputs[0].device)
+        _discard_a_graph(inputs[0].device)
         raise
 
 
-def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> torch.cuda.graph:
-    # Thread-local, or a DataLoader pinning memory on its own thread would abort the capture.
-    return torch.cuda.graph(graph, pool, torch.cuda.current_stream(), "thread_local")
+def _discard_a_graph(device: torch.device) -> None:
+    graph = torch.cuda.CUDAGraph()
+    with _capturing(graph, None):
+        torch.zeros(1, device=device)
+    graph.reset()
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()  # Destroying an unreachable graph would abort this capture.
+    try:
+        # Thread-local, or a DataLoader pinning memory on its own thread would abort it too.
+        with torch.cuda.graph(graph, pool, torch.cuda.current_stream(), "thread_local"):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @contextmanager
