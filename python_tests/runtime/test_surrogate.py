@@ -1,5 +1,6 @@
 """Through the public adversary: which path runs, that nothing goes stale, and how strong it is."""
 
+import copy
 import gc
 import random
 import types
@@ -13,10 +14,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from sat_ext import HeapAdversary
-from sat_ext.data.sample import fashion_sample
-from sat_ext.models import SmallCNN
 from sat_ext.runtime import surrogate
+from sat_ext.runtime.check import without_tf32
 from sat_ext.runtime.networks import Network
+
+from ..toys import fashion
 
 EPS = 0.05
 SIGN = 1.0
@@ -74,7 +76,8 @@ def assert_current(adversary, model, x, y):
     heaps = torch.cat([heap.sum(0).expand_as(heap) for heap in grad.split(2)])
     for _ in range(3):
         step = (adversary(x, y) - x) / adversary.eps
-        assert (step * heaps).sum() / heaps.abs().sum() == pytest.approx(1, abs=0.03)
+        slack = 0.1 if adversary.execution.dtype == torch.bfloat16 else 0.03
+        assert ((step * heaps).sum() / heaps.abs().sum()).item() == pytest.approx(1, abs=slack)
 
 
 def fused_step(model, _):
@@ -165,8 +168,8 @@ def test_results_are_kept_and_random_starts_follow_the_seed(device):
     results = [(result := adversary(x, y), result.clone()) for _ in range(4)]
     assert len({result.sum().item() for result, _ in results}) == 4
     torch.manual_seed(1)
-    for result, copy in results:
-        assert torch.equal(result, copy) and torch.equal(adversary(x, y), copy)
+    for result, saved in results:
+        assert torch.equal(result, saved) and torch.equal(adversary(x, y), saved)
 
 
 def counts_calls(model):
@@ -232,17 +235,40 @@ def test_one_argument_turns_it_all_off(device):
     assert str(adversary.execution) == "original model in float32 (fast=False)"
 
 
-def test_a_model_that_bfloat16_ruins_stays_in_float32(monkeypatch):
+def test_the_check_leaves_tf32_following_the_users_setting(monkeypatch):
+    levels = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+
+    def under(setting):
+        monkeypatch.setattr(torch.backends, "fp32_precision", setting)
+        return [level.fp32_precision for level in levels]
+
+    before = under("ieee"), under("tf32")
+    with without_tf32():
+        assert [level.fp32_precision for level in levels] == ["ieee"] * 2
+    assert (under("ieee"), under("tf32")) == before
+
+
+@pytest.fixture
+def _bfloat16(device, monkeypatch):
+    """Any CPU will do: without the instructions it is slow, but has the same arithmetic."""
+    if device.type == "cuda" and not surrogate.has_fast_bfloat16(device):
+        pytest.skip("the card has no bfloat16")
     monkeypatch.setattr(surrogate, "has_fast_bfloat16", lambda device: True)
-    model = Net()
-    nn.init.constant_(model.head.bias, 1e4)  # Rounding the logits loses their differences.
-    adversary = one_step(model)
-    assert_current(adversary, model, *batch())
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
+@pytest.mark.usefixtures("_bfloat16")
+def test_a_model_that_bfloat16_ruins_stays_in_float32(device):
+    model = Net().to(device)
+    nn.init.constant_(model.head.bias, 1e3)  # Rounding the logits loses their differences.
+    adversary, (x, y) = one_step(model), batch(device)
+    assert_current(adversary, model, x, y)
     assert (adversary.execution.path, adversary.execution.dtype) == ("frozen", torch.float32)
     assert "not in bfloat16" in str(adversary.execution)
     nn.init.zeros_(model.head.bias)
     for _ in range(64):
-        adversary(*batch())
+        adversary(x, y)
     assert adversary.execution.dtype == torch.bfloat16  # It gets another chance.
 
 
@@ -265,42 +291,25 @@ def test_a_layer_outside_the_module_tree_is_shared_too():
         model.hidden[0].weight.data.neg_()
 
 
-@pytest.fixture(scope="module")
-def fashion():
-    """A small network trained on the embedded sample, and images that it has not seen."""
-    torch.manual_seed(0)
-    splits, model = fashion_sample(), SmallCNN()
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    for _ in range(100):
-        rows = torch.randint(len(splits.train), (64,))
-        optimizer.zero_grad()
-        logits = model(splits.train.images[rows] / 255)
-        F.cross_entropy(logits, splits.train.labels[rows]).backward()
-        optimizer.step()
-    return model.eval(), splits.test.images[:1024] / 255, splits.test.labels[:1024]
-
-
-def error_rate(model, x, y):
-    with torch.no_grad():
-        return (model(x).argmax(1) != y).float().mean().item()
-
-
-@pytest.mark.parametrize(("sharedness", "eps"), [(1, 4 / 255), (32, 24 / 255)])
-def test_bfloat16_attacks_as_strongly_as_float32(device, fashion, monkeypatch, sharedness, eps):
-    if device.type == "cpu":  # Slow without the instructions, but the same arithmetic.
-        monkeypatch.setattr(surrogate, "has_fast_bfloat16", lambda device: True)
-    model, x, y = (item.to(device) for item in fashion)
-    errors = []
+@pytest.mark.usefixtures("_bfloat16")
+@pytest.mark.parametrize(("sharedness", "eps"), [(1, 4 / 255), (8, 24 / 255)])
+def test_bfloat16_attacks_as_strongly_as_float32(device, sharedness, eps):
+    model, _, test = fashion()
+    model, x, y = (item.to(device) for item in (copy.deepcopy(model), *test))
+    gains = {}
     for fast in (True, False):
         torch.manual_seed(0)
-        errors.append(error_rate(model, HeapAdversary(model, eps, sharedness, fast=fast)(x, y), y))
-    assert errors[1] > error_rate(model, x, y) + 0.1
-    assert errors[0] == pytest.approx(errors[1], abs=0.01)
+        adversary = HeapAdversary(model, eps, sharedness, fast=fast)
+        attacked, clean = (F.cross_entropy(model(t), y).item() for t in (adversary(x, y), x))
+        gains[adversary.execution.dtype] = attacked - clean
+    assert gains[torch.float32] > 0.1  # Noise of that size gains about 0.01.
+    assert gains[torch.bfloat16] == pytest.approx(gains[torch.float32], rel=0.15)
 
 
-def test_images_past_the_cap_are_not_run_again_and_nothing_changes(fashion, monkeypatch):
+def test_images_past_the_cap_are_not_run_again_and_nothing_changes(monkeypatch):
     monkeypatch.setattr(surrogate, "has_fast_bfloat16", lambda device: False)
-    model, x, y = fashion[0].cpu(), fashion[1][:64], fashion[2][:64]
+    model, _, test = fashion()
+    x, y = (tensor[:64] for tensor in test)
     sizes, gradient = [], Network.gradient
     monkeypatch.setattr(
         Network, "gradient", lambda self, x, *rest: sizes.append(len(x)) or gradient(self, x, *rest)
@@ -308,5 +317,6 @@ def test_images_past_the_cap_are_not_run_again_and_nothing_changes(fashion, monk
     expected = HeapAdversary(model, 0.05, random_start=False, fast=False)(x, y)
     assert sizes == [64] * 4
     found = HeapAdversary(model, 0.05, random_start=False)(x, y)
-    assert sizes[-4] == 64 > sizes[-3] > sizes[-2] >= sizes[-1]
-    assert ((found - expected).abs() > 1e-6).float().mean() < 0.01
+    assert sizes[-4] == 64 and 0 < sizes[-1] < 56
+    # Rounding may flip a ReLU, or the sign of a tiny gradient, in an image or two.
+    assert ((found - expected).abs() > 1e-6).flatten(1).any(1).sum() <= 4

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -99,12 +99,13 @@ def _norms(rows: Tensor) -> Tensor:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
-    previous = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
+    cudnn: Any = torch.backends.cudnn
+    # A level that inherits its precision stops doing so once it is set, even to its old value.
+    # So parents go first, and only those that have a value of their own are touched.
+    levels: list[Any] = [torch.backends, cudnn, cudnn.conv, torch.backends.cuda.matmul]
+    with ExitStack() as undo:
+        for level in levels:
+            if level.fp32_precision != "ieee":
+                undo.callback(setattr, level, "fp32_precision", level.fp32_precision)
+                level.fp32_precision = "ieee"
         yield
-    finally:
-        for backend, precision in zip(backends, previous, strict=True):
-            backend.fp32_precision = precision
