@@ -18,7 +18,9 @@ def check(logits, target, cap=None, **options):
         logits.double(), target, cap, **options
     )
     loss, grad = ops.capped_cross_entropy_with_grad(logits, target, cap, **options)
-    assert_close(loss, expected.to(torch.promote_types(logits.dtype, torch.float32)))
+    wide = torch.promote_types(logits.dtype, torch.float32)
+    slack = 200 * torch.finfo(wide).eps  # For sums over many classes, in any order.
+    assert_close(loss, expected.to(wide), rtol=slack, atol=slack)
     assert_close(grad, expected_grad.to(logits.dtype))
     assert torch.equal(ops.capped_cross_entropy(logits, target, cap, **options), loss)
     return grad

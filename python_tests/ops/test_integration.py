@@ -8,7 +8,8 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 from sat_ext import ops
-from sat_ext.ops import reference
+from sat_ext.ops import layers, reference
+from sat_ext.ops.library import PORTABLE
 
 
 def samples(device):
@@ -17,9 +18,14 @@ def samples(device):
     def rand(*shape):
         return torch.rand(shape, device=device)
 
+    def maps(side):
+        return (rand(2, side, side, 8) - 0.5).permute(0, 3, 1, 2)
+
     x, delta, eps = rand(5, 3, 4), rand(3, 3, 4), rand(3, 1, 1)
     target = torch.randint(3, (5, 4), device=device)
     bounds = rand(1, 3, 1), 0.0, None, 1.0
+    pooling = layers.Pooling([3, 3], [2, 2], [1, 1])
+    winners = layers.relu_max_pool(maps(6), pooling)[1]
     return {
         "heap_sum_out": (delta, x, 2, True),
         "heap_apply_out": (rand(5, 3, 4), x, delta, 2, *bounds),
@@ -30,21 +36,25 @@ def samples(device):
             *(rand(5, 4), rand(5, 3, 4), rand(5, 4)),
             *(x, target, rand(3), None, 1.1, 255, 0.1),
         ),
+        "scale_relu_out": (maps(6), maps(6), rand(8), rand(8)),
+        "relu_backward_out": (maps(6), maps(6), maps(6), maps(6), rand(8)),
+        "relu_max_pool_out": (maps(3), maps(3), maps(6), *pooling),
+        "relu_max_pool_backward_out": (maps(6), winners, maps(3), *pooling),
     }
 
 
-@pytest.mark.parametrize("name", samples("cpu"))
+@pytest.mark.parametrize("name", PORTABLE)
 def test_opcheck(device, name):
     results = torch.library.opcheck(getattr(torch.ops.sat_ext, name).default, samples(device)[name])
     assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("name", samples("cpu"))
+@pytest.mark.parametrize("name", PORTABLE)
 def test_devices_without_kernels_get_the_same_results(name):
     native = samples("cpu")[name]
     portable = [item.clone() if torch.is_tensor(item) else item for item in native]
     getattr(torch.ops.sat_ext, name)(*native)
-    ops.library.PORTABLE[name](*portable)
+    PORTABLE[name](*portable)
     assert_close(portable, native)
 
 

@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from sat_ext.ops import layers, reference
-from sat_ext.ops.library import PORTABLE
 
 EXACT = {"rtol": 0, "atol": 0, "equal_nan": True}
 # Channels for every width of pack, and for none.
@@ -70,31 +69,6 @@ def test_a_nan_wins_its_window_and_a_masked_one_is_dropped(device):
     assert winners.flatten().tolist() == [2, 0]
     pulled = layers.relu_backward(x, torch.full_like(x, math.nan))
     assert pulled.isnan().flatten().tolist() == [1, 1, 0, 0, 1, 1, 0, 0]
-
-
-def samples(device):
-    def images(side, dtype=torch.float32):
-        return batch((2, 8, side, side), dtype, device)
-
-    channels, pooling = torch.arange(8.0, device=device), ([3, 3], [2, 2], [1, 1])
-    winners = reference.relu_max_pool(images(6), pooling)[1]
-    winners = winners.contiguous(memory_format=torch.channels_last)
-    return {
-        "scale_relu_out": (images(6), images(6), channels, -channels),
-        "relu_backward_out": (images(6), images(6), images(6), images(6), channels),
-        "relu_max_pool_out": (images(3), winners, images(6), *pooling),
-        "relu_max_pool_backward_out": (images(6), winners, images(3), *pooling),
-    }
-
-
-@pytest.mark.parametrize("name", samples("cpu"))
-def test_registration_and_the_portable_version(device, name):
-    op, native = getattr(torch.ops.sat_ext, name).default, samples(device)[name]
-    torch.library.opcheck(op, native, test_utils=("test_schema", "test_faketensor"))
-    portable = [item.clone() if torch.is_tensor(item) else item for item in native]
-    op(*native)
-    PORTABLE[name](*portable)
-    assert_close(portable, native)
 
 
 @pytest.mark.parametrize(

@@ -85,9 +85,6 @@ class PixelSpace:
     def to_pixel_units(self, change: Tensor) -> Tensor:
         return change if self.std == (1.0,) else change * _per_channel(self.std, change)
 
-    def to_pixels(self, x: Tensor) -> Tensor:
-        return self.to_pixel_units(x) + _per_channel(self.mean, x)
-
     def tensor_bounds(self, x: Tensor) -> tuple[float | Tensor, float | Tensor]:
         """The least and the most that the elements of the batch `x` may be."""
         channels = range(max(len(self.mean), len(self.std)))
