@@ -1,1 +1,1 @@
-"""Times every op beside eager PyTorch, torch.compile and a copy. See docs/kernels.md."""
+"""Times every op beside eager PyTorch, torch.compile and a copy. See docs/performance.md."""

@@ -126,7 +126,7 @@ def write_table(results: dict, path: Path) -> None:
     parts = [
         f"# Kernel times on {results['hardware']}\n",
         f"torch {results['torch']}, {len(results['rows'])} of {results['planned']} cases. "
-        "Times are in µs, as called from Python. docs/kernels.md gives the method.\n",
+        "Times are in µs, as called from Python. docs/performance.md gives the method.\n",
         target_table(results),
     ]
     for op, rows in by_op(results).items():
