@@ -1,6 +1,7 @@
 """The one loop behind every gradient attack: signed steps on one perturbation a heap."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -53,6 +54,7 @@ class Ascent:
         self.model = unwrap(model)
         self._surrogate = Surrogate(self.model, fast)
         self._network: Network | None = None
+        self._held: Network | None = None
         self._replayer: Replayer
 
     @property
@@ -80,7 +82,7 @@ class Ascent:
         `labels` are the objective's arguments, with one row an image.
         """
         with evaluating(self.model, x.device):
-            network = self.network(x)
+            network = self._current(x)
             # The model as it is may run any Python at all, and collectives are left out of graphs.
             eager = network.path == "original" or rule.reduce is not None
             run = partial(_ascend, network) if eager else self._replayer
@@ -94,16 +96,31 @@ class Ascent:
     def logits(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
         """The stand-in's logits: good for choosing between candidates, but not for a score."""
         network = None
-        for x in batches:
-            with evaluating(self.model, x.device):
-                if network is None:
-                    network = self.network(x)
-                    network.refresh()
-                logits = network.logits(x)
-            yield logits  # One at a time, since dense logits can be huge.
+        with ExitStack() as stack:
+            for x in batches:
+                with evaluating(self.model, x.device):
+                    network = network or stack.enter_context(self.ready(x))
+                    logits = network.logits(x)
+                yield logits  # One at a time, since dense logits can be huge.
 
-    def network(self, x: Tensor) -> Network:
-        """The stand-in for the model as it is now. Call it inside `evaluating`."""
+    @contextmanager
+    def ready(self, x: Tensor) -> Iterator[Network]:
+        """The stand-in, which holds its weights until the outermost such block ends.
+
+        Enter it inside `evaluating`.
+        """
+        if self._held is not None:
+            yield self._held
+            return
+        self._held = self._current(x)
+        try:
+            with self._held.ready():
+                yield self._held
+        finally:
+            self._held = None
+
+    def _current(self, x: Tensor) -> Network:
+        """The stand-in for the model as it is now."""
         network = self._surrogate.network(x)
         if network is not self._network:
             self._network, self._replayer = network, Replayer(partial(_ascend, network))

@@ -51,10 +51,8 @@ class DeepFool(Method):
         if not eps.any():
             return problem.zeros.clone()
         rate = max(self.rate, hints.goal + (1 - hints.goal) / 5) if hints.goal else self.rate
-        with evaluating(problem.model, eps.device):
-            network = problem.ascent.network(problem.sample)
-            with network.ready():
-                return self._search(_Boundaries(problem, network, eps > 0), eps, rate)
+        with evaluating(problem.model, eps.device), problem.ascent.ready(problem.sample) as network:
+            return self._search(_Boundaries(problem, network, eps > 0), eps, rate)
 
     def _search(self, boundaries: "_Boundaries", eps: Tensor, rate: float) -> Tensor:
         problem = boundaries.problem
