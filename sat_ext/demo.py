@@ -17,8 +17,6 @@ from sat_ext.training.loop import Progress
 from sat_ext.training.run import train
 from sat_ext.training.settings import Settings
 
-_TARGET_SCENE = 0
-
 
 @dataclass(frozen=True)
 class Demo:
@@ -51,7 +49,7 @@ def segmentation() -> Demo:
         "adversarial": replace(hardened, defense="adversarial", eps=8 / 255),
         "shared": replace(hardened, defense="shared", eps=20 / 255, sharedness=16),
     }
-    plan = Plan(target=data.train[_TARGET_SCENE][1], rate=0.9, budget=1500, test_images=50)
+    plan = Plan(target=data.train[0][1], rate=0.9, budget=1500, test_images=50)
     return Demo(data, "small-fcn", defenses, plan)
 
 

@@ -2,14 +2,13 @@
 
 import os
 from dataclasses import dataclass, fields
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from sat_ext.results import write_file
+from sat_ext.files import write_file
 
 EXAMPLES_FILE = "examples.safetensors"
 _METADATA = {"format": "sat_ext.examples", "version": "1"}
@@ -38,7 +37,7 @@ class Examples:
     def save(self, path: str | os.PathLike[str]) -> None:
         arrays = {field.name: getattr(self, field.name) for field in fields(self)}
         present = {name: np.ascontiguousarray(a) for name, a in arrays.items() if a is not None}
-        write_file(Path(path), save(present, _METADATA))
+        write_file(path, save(present, _METADATA))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Examples":

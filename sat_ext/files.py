@@ -2,30 +2,26 @@
 
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 
-@contextmanager
-def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` once the block has written it without error.
-
-    It keeps the suffix, since many writers choose a format by it. Missing folders are created.
-    """
+def write_file(path: str | os.PathLike[str], contents: bytes) -> None:
+    """Replace `path` atomically, creating missing folders. An error names `path`."""
     path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}.tmp{path.suffix}")
     try:
-        yield temporary
-        _sync(temporary, os.O_RDWR)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    if (
-        os.name == "posix"
-    ):  # The rename is durable only once the folder is; Windows cannot open one.
-        _sync(path.parent, os.O_RDONLY)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            temporary.write_bytes(contents)
+            _sync(temporary, os.O_RDWR)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+        # The rename is durable only once the folder is, and Windows cannot open a folder.
+        if os.name == "posix":
+            _sync(path.parent, os.O_RDONLY)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def _sync(path: Path, flags: int) -> None:

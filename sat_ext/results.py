@@ -2,18 +2,19 @@
 
 import json
 import os
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sat_ext.files import atomic_path
+from sat_ext.files import write_file
 
 if TYPE_CHECKING:
     from sat_ext.data import Splits
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
+_UNFINISHED_FILE = "unfinished.json"
 
 
 def write_results(
@@ -36,18 +37,31 @@ def write_results(
     return read_results(folder)
 
 
-def require_free(folder: Path, command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Refuse a folder that holds another run, or cannot be written. Returns `arguments` as JSON."""
+@contextmanager
+def claimed(folder: Path, command: str, arguments: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Take a folder for a run, unless it holds another's files. Yields `arguments` as JSON.
+
+    Until the run has results, a note says whose files these are, so that it can be run again.
+    """
     recorded = json.loads(json.dumps(arguments, default=str))
+    run = {"format_version": FORMAT_VERSION, "command": command, "arguments": recorded}
+    note = folder / _UNFINISHED_FILE
+
+    def unfinished() -> bool:
+        return any(folder.glob("*.safetensors")) and not (folder / RESULTS_FILE).exists()
+
     if (folder / RESULTS_FILE).exists():
         found = read_results(folder)
         if (found.get("command"), found.get("arguments", {})) != (command, recorded):
             raise FileExistsError(f"{folder} holds the results of another run: choose a new folder")
-    elif any(folder.glob("*.safetensors")):
+    elif unfinished() and not (note.exists() and json.loads(note.read_bytes()) == run):
         raise FileExistsError(f"{folder} holds files of another run: choose a new folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
-    return recorded
+    write_json(note, run)
+    try:
+        yield recorded
+    finally:
+        if not unfinished():
+            note.unlink(missing_ok=True)
 
 
 def read_results(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -80,12 +94,3 @@ def write_json(path: Path, contents: Mapping[str, Any]) -> None:
     """Atomically, and as strict JSON: NaN and the infinities become null."""
     strict = json.loads(json.dumps(contents), parse_constant=lambda _: None)
     write_file(path, f"{json.dumps(strict, indent=1)}\n".encode())
-
-
-def write_file(path: Path, contents: bytes) -> None:
-    """Atomically, with an error that names `path` and not a temporary file or none."""
-    try:
-        with atomic_path(path) as temporary:
-            temporary.write_bytes(contents)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error

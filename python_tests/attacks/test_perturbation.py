@@ -17,11 +17,12 @@ def test_a_file_holds_all_of_it(tmp_path):
     space = PixelSpace.of((0, 1), (0.1, 0.2, 0.3), 0.5)
     facts = {"space": space, "method": "spgd", "scores": {"error_rate": 1 / 3, "iou": [None]}}
     facts |= {"reliable": False, "notes": ("Ünreliable",), "evaluations": 7}
-    saved = made(target=torch.randint(5, (6, 6)), mask=torch.rand(3, 6, 6), **facts)
+    tensors = {"target": torch.randint(5, (6, 6)), "mask": torch.rand(3, 6, 6)}
+    saved = made(**tensors, fitted_on=torch.tensor([-(2**62), 3]), **facts)
     saved.save(tmp_path / "new" / "uap.safetensors")
     loaded = Perturbation.load(tmp_path / "new" / "uap.safetensors")
-    assert torch.equal(loaded.delta, saved.delta) and torch.equal(loaded.target, saved.target)
-    assert torch.equal(loaded.mask, saved.mask)
+    for name in ("delta", "target", "mask", "fitted_on"):
+        assert torch.equal(getattr(loaded, name), getattr(saved, name))
     assert loaded.eps == 8 / 255 and {name: getattr(loaded, name) for name in facts} == facts
 
 

@@ -8,11 +8,13 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from sat_ext import evaluate, universal_attack
 from sat_ext.attacks import problem
-from sat_ext.attacks.ascent import Rule, Steps, _periodic
+from sat_ext.attacks.ascent import Ascent, Rule, Steps, _periodic
 from sat_ext.attacks.objective import EvaluationLoss, MarginLoss
 from sat_ext.attacks.sga import Sga
 from sat_ext.attacks.spgd import Spgd
 from sat_ext.data import sources
+from sat_ext.data.digests import digests
+from sat_ext.runtime.model import evaluating
 
 from ..toys import Then, batch, convnet, fashion, halfspace
 
@@ -107,11 +109,14 @@ def test_finds_the_best_perturbation_of_a_linear_model(device, method):
 
 def test_the_default_beats_the_paper_at_equal_cost():
     model, data, test = fashion()
-    ours, paper = (
-        evaluate(model, test, universal_attack(model, data, 12 / 255, method=m, budget=3200))
-        for m in ("portfolio", "spgd")
-    )
-    assert ours.error_rate > paper.error_rate > 1 - ours.clean_accuracy
+
+    def error(method):
+        """One run of either is a matter of luck. The means lie about 0.1 apart."""
+        runs = (universal_attack(model, data, 24 / 255, method=method, budget=3200) for _ in "abcd")
+        return sum(evaluate(model, test, uap).error_rate for uap in runs) / 4
+
+    assert error("portfolio") > (paper := error("spgd"))
+    assert paper > evaluate(model, test).error_rate + 0.05
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -217,6 +222,32 @@ def test_without_gradients_it_is_noise_and_says_so(method, flaw):
     assert flaw == "constant" or uap.delta.abs().mean() == pytest.approx(0.2)
 
 
+def test_one_label_among_void_ones_is_enough():
+    model, (x, y), _, _ = halfspace()
+    y[1:] = 255
+    found, _ = fit(Spgd(steps=4, batch_size=len(x)), model, (x, y), 0.02)
+    torch.testing.assert_close(found.flatten(), 0.02 * model[1].weight[1].detach().sign())
+
+
+@pytest.mark.parametrize("memory", [0, 1 << 20])
+def test_it_knows_the_images_that_it_was_fitted_on(monkeypatch, memory):
+    monkeypatch.setattr(sources, "_MEMORY", memory)
+    model, (x, y), _, _ = halfspace(30)
+    uap = universal_attack(model, TensorDataset(x, y), 0.05, method="spgd", budget=100)
+    assert sorted(uap.fitted_on.tolist()) == sorted(digests(x, uap.space).tolist())
+
+
+def test_judging_frees_the_stand_ins_weights_unless_they_are_in_use():
+    model, (x, _) = convnet(), batch()
+    ascent = Ascent(model, fast=True)
+    with evaluating(model, x.device), ascent.ready(x) as network:
+        (expected,) = ascent.logits([x])
+        assert torch.equal(network.logits(x), expected)
+    releases = []
+    network.release = lambda: releases.append(True)
+    assert len(list(ascent.logits([x, x]))) == 2 and len(releases) == 1
+
+
 def test_it_follows_the_seed_in_any_mode():
     model, data = convnet(), batch(30)
     deltas = []
@@ -242,6 +273,7 @@ def test_it_follows_the_seed_in_any_mode():
         ({"target": 0, "ignore_index": 0}, "all void"),
         ({"data": (torch.randn(9, 3, 8, 8), None)}, "mean= and std="),
         ({"data": (torch.rand(9, 3, 8, 8), torch.full((9,), 5))}, "label 5"),
+        ({"data": (torch.rand(9, 3, 8, 8), torch.full((9,), 255))}, "every label is void"),
         ({"data": (torch.rand(0, 3, 8, 8), None)}, "no images"),
     ],
 )

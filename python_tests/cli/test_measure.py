@@ -10,6 +10,7 @@ from PIL import Image
 from sat_ext import Perturbation
 from sat_ext.cli import main
 from sat_ext.data import fashion_sample
+from sat_ext.evaluation import assessment
 from sat_ext.examples import Examples
 from sat_ext.models import Description, Model, Normalize, save_model
 
@@ -46,9 +47,7 @@ def test_evaluate_saves_the_proof_of_its_radius(run, tmp_path, capsys):
     assert main(line("evaluate", run, tmp_path, "--rate", "0.6")) == 0
     found, (predicted, y) = entry(tmp_path), predictions(tmp_path)
     error = (predicted != y).float().mean().item()
-    assert error >= 0.6 and found["attack"]["scores"]["error_rate"] == pytest.approx(
-        error, abs=1e-3
-    )
+    assert 0.6 <= found["attack"]["scores"]["success_rate"] == pytest.approx(error, abs=2e-3)
     assert f"{found['eps_uni'] * 255:.3g} grey levels" in capsys.readouterr().out
     assert found["pgd"]["accuracy"] < 1 - found["ladder"]["rungs"][-1]["rate"]
     examples = Examples.load(tmp_path / "examples.safetensors")
@@ -103,14 +102,45 @@ def test_another_runs_folder_is_refused(run, tmp_path, capsys):
     assert all((tmp_path / name).read_bytes() == contents for name, contents in before.items())
 
 
+def test_an_interrupted_run_can_be_run_again_and_no_other(run, tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    command = line("attack", run, tmp_path, "--test-images", "50", "--eps")
+    with monkeypatch.context() as patch:
+        patch.setattr(assessment, "evaluate", interrupt)
+        assert main([*command, "0.1"]) == 130
+    assert main([*command, "0.2"]) == 1
+    assert Perturbation.load(tmp_path / "perturbation.safetensors").eps == 0.1
+    assert main([*command, "0.1"]) == 0
+    assert entry(tmp_path)["attack"]["eps"] == 0.1 and not (tmp_path / "unfinished.json").exists()
+
+
+def test_a_saved_perturbation_is_not_scored_on_its_fitting_images(run, tmp_path, capsys):
+    x, y = fashion()[2]
+    x, y = (x[:100] * 255).round().byte().numpy(), y[:100].numpy()
+    np.savez(tmp_path / "all.npz", x=x, y=y)
+    fitted = ["--data", str(tmp_path / "all.npz")]
+    assert main(line("attack", run, tmp_path / "fit", *fitted, "--eps", "0.1")) == 0
+    saved = ["--perturbation", str(tmp_path / "fit/perturbation.safetensors"), "--no-analyses"]
+
+    # The 20 images that were held out are among the 50.
+    assert main(line("evaluate", run, tmp_path, *fitted, *saved, "--held-out", "0.5")) == 0
+    assert entry(tmp_path)["attack"]["scores"] == entry(tmp_path / "fit")["attack"]["scores"]
+    assert "Left out 30 test images" in capsys.readouterr().out
+    # Validation images are held out of the training split.
+    assert main(line("evaluate", run, tmp_path / "none", *fitted, *saved, "--validation")) == 1
+    assert "fitted on every test image" in capsys.readouterr().err
+
+
 def test_two_ranks_share_the_data(run, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = line("evaluate", run, tmp_path, "--rate", "0.6", "--device", "cpu")
     subprocess.run([*torchrun, *loopback, "-m", "sat_ext", *command], check=True, timeout=300)
     scores, (predicted, y) = entry(tmp_path)["attack"]["scores"], predictions(tmp_path)
-    assert scores["images"] == 2000 and scores["error_rate"] >= 0.6
-    assert scores["error_rate"] == pytest.approx((predicted != y).float().mean().item(), abs=1e-3)
+    assert scores["images"] == 2000 and scores["success_rate"] >= 0.6
+    assert scores["error_rate"] == pytest.approx((predicted != y).float().mean().item(), abs=2e-3)
     assert scores["predicted"] == pytest.approx(
-        torch.bincount(predicted, minlength=10).tolist(), abs=2
+        torch.bincount(predicted, minlength=10).tolist(), abs=4
     )

@@ -20,6 +20,7 @@ def worker():
 
     uap = universal_attack(model, (x, y), 0.1, budget=100, **together)
     assert torch.equal(*values_of_all(uap.delta))
+    assert len(uap.fitted_on) == len(x)
     assert evaluate(model, (x, y), uap, across_ranks=True) == evaluate(model, (x, y), uap)
 
     # Shifted by one, so that no rank scores an image that it fits on itself.

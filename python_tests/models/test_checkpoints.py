@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 from pathlib import Path
@@ -102,10 +103,10 @@ def test_a_full_disk_keeps_the_saved_model(tmp_path, monkeypatch):
 
     def fill(path, data):
         path.write_text("half")
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(Path, "write_bytes", fill)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"No space.*model\.safetensors"):
         save_model(tmp_path, *load_model("small-cnn"))
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sat_ext.files import atomic_path
+from sat_ext.files import write_file
 from sat_ext.runtime.pixels import PixelSpace, delta_dtype
 from sat_ext.runtime.surrogate import Execution
 
@@ -31,6 +31,8 @@ class Perturbation:
     """The class or the scene that it aims at."""
     mask: Tensor | None = field(default=None, repr=False, kw_only=True)
     """Shaped like `delta`: the share of `eps` that each element was allowed."""
+    fitted_on: Tensor | None = field(default=None, repr=False, kw_only=True)
+    """The `digests` of the images that it was fitted or chosen on."""
     method: str = ""
     scores: dict[str, Any] = field(default_factory=dict, repr=False)
     """On held-out data, if it has been scored."""
@@ -84,8 +86,7 @@ class Perturbation:
         facts = {name: getattr(self, name) for name in names} | {"space": asdict(self.space)}
         metadata = {"format": FORMAT, "version": str(FORMAT_VERSION), "facts": json.dumps(facts)}
         tensors = {name: t.detach().cpu().contiguous() for name, t in self._tensors().items()}
-        with atomic_path(path) as temporary:
-            temporary.write_bytes(save(tensors, metadata))
+        write_file(path, save(tensors, metadata))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Perturbation":
@@ -112,7 +113,7 @@ class Perturbation:
         return cls(**tensors, **facts)
 
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = {"delta": self.delta, "target": self.target, "mask": self.mask}
+        tensors = {name: getattr(self, name) for name in ("delta", "target", "mask", "fitted_on")}
         return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
     def _on_bytes(self, images: Tensor) -> Tensor:

@@ -4,13 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from sat_ext.attacks.ascent import Ascent, Rule, Steps
 from sat_ext.attacks.objective import EvaluationLoss, MarginLoss
+from sat_ext.data.digests import digests
 from sat_ext.data.sources import Data, Source
+from sat_ext.ops.arguments import ignored_label
 from sat_ext.runtime import ranks
 from sat_ext.runtime.labels import LabelRange, as_labels, as_target
 from sat_ext.runtime.model import device_of, evaluating, infer, own_input
@@ -47,19 +50,22 @@ class Problem:
         self.evaluations = 0
         """Input gradients so far, one an image, over all ranks. A forward pass counts as half."""
 
-        sample, _ = self.source.draw(max(2, min(64, (1 << 20) // self.source.example.numel())))
+        sample, y = self.source.draw(max(2, min(64, (1 << 20) // self.source.example.numel())))
         space.check_images(sample)
         self.sample = self.agreed(sample)
         """A few fitting images."""
         output = infer(self.model, self.sample)
         self.classes, self.dense = output.shape[1], output.shape[2:].numel() > 1
         self.target = as_target(target, output, ignore_index)
+        if target is None and y is not None:
+            self._require_labels(y)
         self.margin = MarginLoss.of(output, ignore_index, target is not None)
         self.zeros = torch.zeros_like(sample[:1], dtype=delta_dtype(sample))
         allowed = _as_mask(mask, self.zeros)
         self.mask = None if mask is None else allowed[0]
         self._unit = space.to_tensor_units(allowed)
         self._jury: tuple[Tensor, Tensor] | None = None
+        self._seen = [torch.empty(0, dtype=torch.int64, device=sample.device)]
         self._label_size = output.shape[2:] if self.dense else ()
         self.predicts_labels = target is None and not self.source.labelled
         """Whether the model's own predictions stand in for labels."""
@@ -80,7 +86,13 @@ class Problem:
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
         """This rank's next `count` images, with the labels to move from or the target to reach."""
-        return self.labelled(*self.source.draw(count))
+        return self._noted(*self.source.draw(count))
+
+    def fitted_on(self) -> Tensor:
+        """The digests of the images that any rank has drawn or set aside so far."""
+        self._seen = [torch.cat(self._seen).unique()]
+        own = self._seen[0].cpu()
+        return torch.cat(ranks.values_of_all(own)) if self.world > 1 else own
 
     def labelled(self, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor]:
         self.space.check_images(x)
@@ -137,7 +149,7 @@ class Problem:
         """Fitting images kept for choosing. The first call sets them aside, `images` at most."""
         if self._jury is None:
             images = max(min(images, _BLOCK_ELEMENTS // self.zeros.numel()) // self.world, 1)
-            self._jury = self.labelled(*self.source.hold_out(images))
+            self._jury = self._noted(*self.source.hold_out(images))
         return self._jury
 
     def judge(self, deltas: Tensor) -> tuple[Tensor, Tensor]:
@@ -183,6 +195,19 @@ class Problem:
             with FlopCounterMode(display=False) as counter:
                 self.model(x)
         return max(counter.get_total_flops(), self.zeros.numel())
+
+    def _require_labels(self, first: Tensor) -> None:
+        """Void has no gradient, so any perturbation would pass for the best."""
+        void = ignored_label(self.ignore_index, self.classes)
+        labels = chain([first], (y for _, y in self.source.batches() if y is not None))
+        counted = any(bool((y.long() != void).any()) for y in labels)
+        if not self.summed(first.new_tensor(counted, dtype=torch.int64)):
+            raise ValueError("every label is void, so there is nothing to attack")
+
+    def _noted(self, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor]:
+        batch = self.labelled(x, y)
+        self._seen.append(digests(x, self.space))
+        return batch
 
     def _passes(self, batch: Tensor) -> tuple[Tensor, ...]:
         """Images or their labels, in parts small enough for one forward pass on any device."""

@@ -108,6 +108,7 @@ def as_perturbation(
         problem.target,
         method,
         mask=problem.mask,
+        fitted_on=problem.fitted_on(),
         reliable=doubt is None,
         notes=tuple(filter(None, notes)),
         evaluations=problem.evaluations,

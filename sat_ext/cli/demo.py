@@ -24,16 +24,15 @@ def demo(
     """Train, attack and harden small models on a built-in sample. It needs no network."""
     from sat_ext.cli.devices import on_device
     from sat_ext.demo import classification, run_demo, segmentation
-    from sat_ext.results import require_free, write_results
+    from sat_ext.results import claimed, write_results
 
     dense = task == "segmentation"
     out = out or Path("runs", "demo-segmentation" if dense else "demo")
-    # Any demo may replace another: it takes a minute to have the old one back.
-    require_free(out, "demo", {})
     chosen = segmentation() if dense else classification()
     data, entries = chosen.data, []
     say(f"{data.name}: {len(data.train):,} training and {len(data.test):,} test images")
-    with on_device(device) as where, Display() as display:
+    # Any demo may replace another: it takes a minute to have the old one back.
+    with claimed(out, "demo", {}), on_device(device) as where, Display() as display:
         for entry in run_demo(
             chosen,
             out,

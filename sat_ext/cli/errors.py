@@ -26,7 +26,7 @@ def run_reporting(command: Callable[[], int | None]) -> int:
             _say("error", reason)
             return 1
     if status == INTERRUPTED:
-        _say("interrupted", "training goes on from its last checkpoint when run again")
+        _say("interrupted", "run the same command again; training goes on from its checkpoint")
     return status
 
 

@@ -23,7 +23,7 @@ Budget = Annotated[
 ]
 Target = Annotated[
     str | None,
-    option(_ATTACK, "A class's name or number; for segmentation also a mask image.", "CLASS"),
+    option(_ATTACK, "A class's name or number; as a scene, scene:N or a mask image.", "T"),
 ]
 Mask = Annotated[Path | None, option(_ATTACK, "An image: only its white parts change.", "FILE")]
 TestImages = Annotated[
@@ -95,11 +95,10 @@ def _measure(command: str, out: Path, device: str | None, **arguments: Any) -> N
     from sat_ext.cli.devices import on_device
     from sat_ext.evaluation.assessment import assess
     from sat_ext.evaluation.inputs import load_for_attack
-    from sat_ext.results import require_free, write_results
+    from sat_ext.results import claimed, write_results
     from sat_ext.runtime import ranks
 
-    recorded = require_free(out, command, arguments)
-    with on_device(device) as where:
+    with claimed(out, command, arguments) as recorded, on_device(device) as where:
         network, splits, plan = load_for_attack(**arguments)
         say(
             f"{splits.name}: {len(splits.train):,} images to fit on and {len(splits.test):,} "

@@ -103,7 +103,6 @@ class Splits:
     class_names: tuple[str, ...]
     dense: bool = False
     augment: Augment = Augment()
-    void: int = VOID
     labelled: bool = True
     palette: tuple[tuple[int, int, int], ...] | None = None
     validation: bool = False

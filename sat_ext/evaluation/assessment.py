@@ -14,14 +14,17 @@ from torch import Tensor, nn
 from sat_ext.attacks.method import Method
 from sat_ext.attacks.perturbation import Perturbation
 from sat_ext.attacks.universal import universal_attack
-from sat_ext.data import Splits
+from sat_ext.data import Split, Splits
+from sat_ext.data.digests import digests
+from sat_ext.data.sources import Source
 from sat_ext.evaluation.ladder import pgd_accuracy, risk_ladder
 from sat_ext.evaluation.robustness import Trial, universal_robustness
 from sat_ext.evaluation.scoring import Scorer, evaluate
 from sat_ext.examples import EXAMPLES_FILE, Examples
-from sat_ext.results import write_file
+from sat_ext.files import write_file
 from sat_ext.runtime import ranks
 from sat_ext.runtime.model import fit_to_labels, infer
+from sat_ext.runtime.pixels import PixelSpace
 
 PERTURBATION_FILE = "perturbation.safetensors"
 _SHOWN_RADII = 5
@@ -34,7 +37,7 @@ class Plan:
     eps: float | None = None
     """Attack at this one radius."""
     perturbation: Perturbation | None = None
-    """Score this one, and fit none."""
+    """Score this one on the test images that it was not fitted on, and fit none."""
     rate: float | None = None
     method: str | Method = "portfolio"
     budget: int | None = None
@@ -70,6 +73,18 @@ def _on_gpu(model: nn.Module) -> bool:
     return any(parameter.is_cuda for parameter in model.parameters())
 
 
+def _unseen(test: Split, perturbation: Perturbation | None) -> Split:
+    """A saved perturbation may come from a time when the data was divided differently."""
+    if perturbation is None or perturbation.fitted_on is None:
+        return test
+    batches = Source(test, torch.device("cpu")).batches()
+    tested = torch.cat([digests(x, PixelSpace()) for x, _ in batches])
+    seen = torch.isin(tested, perturbation.fitted_on.cpu())
+    if seen.all():
+        raise ValueError("the perturbation was fitted on every test image: score it on others")
+    return test.subset((~seen).nonzero()[:, 0]) if seen.any() else test
+
+
 class _Assessment:
     def __init__(
         self,
@@ -79,7 +94,9 @@ class _Assessment:
         progress: Callable[[str, Trial | None], None],
     ) -> None:
         self.model, self.data, self.plan, self.progress = model, data, plan, progress
-        self.test = data.test.spread(plan.test_images or (100 if data.dense else 2000))
+        unseen = _unseen(data.test, plan.perturbation)
+        self.left_out = len(data.test) - len(unseen)
+        self.test = unseen.spread(plan.test_images or (100 if data.dense else 2000))
         self.scorer = Scorer(model, self.test, None, across_ranks=True)
         self.common: dict[str, Any] = {"across_ranks": True, "fast": plan.fast}
         self.attack: dict[str, Any] = self.common | {
@@ -123,12 +140,15 @@ class _Assessment:
 
         self.progress("scoring", None)
         clean = evaluate(self.model, self.data.test, across_ranks=True)
+        notes = list(perturbation.notes)
+        if self.left_out:
+            notes.append(f"Left out {self.left_out:,} test images that it had been fitted on.")
         entry["attack"] = {
             "method": perturbation.method,
             "eps": best.eps,
             "targeted": perturbation.target is not None,
             "reliable": perturbation.reliable,
-            "notes": perturbation.notes,
+            "notes": notes,
             "evaluations": perturbation.evaluations,
             "execution": perturbation.execution and str(perturbation.execution),
             "seconds": round(seconds, 2),
@@ -139,7 +159,7 @@ class _Assessment:
         }
         if out is not None and ranks.rank() == 0:
             self._examples(best, curve).save(out / EXAMPLES_FILE)
-            write_file(out / "perturbation.png", picture(perturbation))
+            write_file(out / "perturbation.png", _picture(perturbation))
         iou = {"mean_iou": clean.mean_iou, "class_iou": clean.class_iou} if self.data.dense else {}
         return {"accuracy": clean.accuracy, **iou, **entry}
 
@@ -208,7 +228,7 @@ class _Assessment:
         )
 
 
-def picture(perturbation: Perturbation) -> bytes:
+def _picture(perturbation: Perturbation) -> bytes:
     """A PNG of the perturbation on mid-grey: not amplified, and small ones enlarged."""
     from PIL import Image
 

@@ -116,8 +116,6 @@ def _descend(
             wins = new_wins.where(better, wins)
             totals[number] += wins.sum()
     labels, *successes = problem.summed(totals).tolist()
-    if labels == 0:
-        raise ValueError("every label is void, so there is nothing to score")
     return [n / labels for n in successes]
 
 

@@ -13,6 +13,7 @@ from sat_ext.attacks.portfolio import Portfolio
 from sat_ext.attacks.problem import Problem
 from sat_ext.attacks.spgd import Spgd
 from sat_ext.attacks.universal import NO_GRADIENT, NOISE_WINS, as_method, as_perturbation
+from sat_ext.data.digests import digests
 from sat_ext.data.sources import Data, Source
 from sat_ext.evaluation import search
 from sat_ext.evaluation.scores import Scores
@@ -21,6 +22,7 @@ from sat_ext.runtime import ranks
 from sat_ext.runtime.pixels import PixelSpace, Statistic
 
 _IDLE_ELEMENTS = 1 << 18
+_STREAMED_BATCHES = 16
 _NO_TEST_LABELS = "The test data has no labels, so success is a changed prediction, not an error."
 
 
@@ -103,7 +105,7 @@ def universal_robustness(
     )
     scorer = Scorer(model, test_data, ignore_index, across_ranks)
     scorer.source.keep()
-    _require_apart(problem.source, scorer.source, across_ranks)
+    _require_apart(problem, scorer.source)
     trials = _Trials(problem, method, scorer, rate or (0.95 if problem.dense else 0.75), progress)
     return trials.conclude()
 
@@ -227,24 +229,19 @@ def _depth(problem: Problem, method: Method) -> int:
     return 2 if isinstance(method, Spgd) and small and not problem.zeros.is_cpu else 1
 
 
-def _require_apart(fit: Source, test: Source, across_ranks: bool) -> None:
+def _require_apart(problem: Problem, test: Source) -> None:
     """Refuse test data that is largely fitting data. Real data sets do hold a few duplicates."""
-    seen, tested = _digests(fit), _digests(test)
-    if across_ranks:  # An image may be fitted on one rank and scored on another.
-        seen, tested = (torch.cat(ranks.values_of_all(own)) for own in (seen, tested))
+
+    def known(source: Source) -> Tensor:
+        batches = islice(source.batches(), _STREAMED_BATCHES if source.count is None else None)
+        own = torch.cat([digests(x, problem.space) for x, _ in batches]).cpu()
+        # An image may be fitted on one rank and scored on another.
+        return torch.cat(ranks.values_of_all(own)) if problem.world > 1 else own
+
+    seen, tested = known(problem.source), known(test)
     repeated = int(torch.isin(tested, seen).sum())
     if repeated > len(tested) / 10:
         raise ValueError(
             f"{repeated} of {len(tested)} test images are also in the fitting data: a universal "
             "perturbation must be scored on images that it was not fitted to"
         )
-
-
-def _digests(source: Source) -> Tensor:
-    """A number for each image in memory, or for the first images of a stream."""
-    digests = []
-    for x, _ in islice(source.batches(), 16 if source.count is None else None):
-        bits = x.flatten(1).float().view(torch.int32)
-        weights = torch.arange(1, bits.shape[1] + 1, device=x.device) ** 2
-        digests.append((bits * weights).sum(1).cpu())
-    return torch.cat(digests)

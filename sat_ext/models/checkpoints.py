@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sat_ext.files import atomic_path
+from sat_ext.files import write_file
 from sat_ext.models.model import Description
 
 FORMAT_VERSION = 1
@@ -43,8 +43,7 @@ def save_model(folder: str | os.PathLike[str], model: nn.Module, description: De
     # One entry, because safetensors writes several in a random order.
     metadata = {"sat_ext": json.dumps({"format_version": FORMAT_VERSION, "model": described})}
     path = Path(folder) / MODEL_FILE
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(save(tensors, metadata))
+    write_file(path, save(tensors, metadata))
     return path
 
 

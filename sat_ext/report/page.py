@@ -13,12 +13,13 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from sat_ext.files import write_file
 from sat_ext.report import charts, pictures, tables
 from sat_ext.report.findings import choice, featured, finding, most_robust, percent
 from sat_ext.report.paper import paper_points
 from sat_ext.report.runs import Result, comparisons, load, printable
 from sat_ext.report.style import NothingToDraw, colour
-from sat_ext.results import RESULTS_FILE, write_file
+from sat_ext.results import RESULTS_FILE
 
 REPORT_FILE = "report.html"
 FIGURES_FOLDER = "report-figures"
