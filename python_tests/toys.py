@@ -54,16 +54,22 @@ def halfspace(count=400):
 
 @cache
 def fashion():
-    """A briefly trained classifier, with data to fit on and data to score on. Do not change it."""
+    """A briefly trained classifier, with data to fit on and data to score on. Do not change it.
+
+    It learns in fp64, so that every CPU and any number of threads arrive at the same weights.
+    """
     data = fashion_sample()
     x, y = data.train.tensors()
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        model = SmallCNN(width=8)
+        model = SmallCNN(width=8).double()
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                layer.reset_parameters()  # Drawn in fp32, their last bits could differ.
         optimizer = torch.optim.Adam(model.parameters(), 5e-3)
         for rows in torch.randperm(len(x)).split(64):
             optimizer.zero_grad()
-            F.cross_entropy(model(x[rows]), y[rows]).backward()
+            F.cross_entropy(model(x[rows].double()), y[rows]).backward()
             optimizer.step()
     test = data.test.subset(torch.arange(0, 2000, 5))
-    return model.eval(), (x[::5], y[::5]), test.tensors()
+    return model.float().eval(), (x[::5], y[::5]), test.tensors()

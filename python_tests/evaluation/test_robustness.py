@@ -57,17 +57,18 @@ def test_three_radii_at_once_find_the_same(monkeypatch):
     assert result.eps == pytest.approx(distances.sort().values[299].item(), abs=1 / 1024)
 
 
-def test_the_scale_of_the_logits_is_no_defense():
-    model, fit, test = fashion()
-    radii = []
-    for after in (lambda z: z, lambda z: z * 1e4, lambda z: z.softmax(1)):
-        torch.manual_seed(0)
-        result = universal_robustness(Then(model, after), fit, test, budget=1500)
-        radii.append(result.eps)
-        assert result.reliable
-    assert max(radii) < 1.15 * min(radii)
-    fooled = universal_robustness(Then(model, lambda z: z * 1e4), fit, test, method=Spgd(steps=5))
-    assert not fooled.reliable
+@pytest.mark.parametrize("after", [lambda z: z * 1e4, lambda z: (z * 30).softmax(1)])
+def test_the_scale_of_the_logits_is_no_defense(after):
+    model, fit, test, distances = halfspace()
+    result = universal_robustness(Then(model, after), fit, test, budget=400)
+    exact = distances.sort().values[299].item()
+    assert exact <= result.eps <= exact * 1.03 and result.reliable
+
+
+def test_cross_entropy_is_misled_by_large_logits_and_says_so():
+    model, fit, test, _ = halfspace()
+    result = universal_robustness(Then(model, lambda z: z * 1e4), fit, test, method=Spgd(steps=5))
+    assert not result.reliable
 
 
 def test_without_gradients_it_is_unreliable_and_no_weaker_than_noise():
