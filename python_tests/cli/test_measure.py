@@ -128,6 +128,8 @@ def test_a_saved_perturbation_is_not_scored_on_its_fitting_images(run, tmp_path,
     assert main(line("evaluate", run, tmp_path, *fitted, *saved, "--held-out", "0.5")) == 0
     assert entry(tmp_path)["attack"]["scores"] == entry(tmp_path / "fit")["attack"]["scores"]
     assert "Left out 30 test images" in capsys.readouterr().out
+    assert main(line("evaluate", run, tmp_path / "other", *fitted, *saved, "--split-seed=1")) == 0
+    assert entry(tmp_path / "other")["attack"]["scores"]["images"] < 20
     # Validation images are held out of the training split.
     assert main(line("evaluate", run, tmp_path / "none", *fitted, *saved, "--validation")) == 1
     assert "fitted on every test image" in capsys.readouterr().err

@@ -44,6 +44,7 @@ def attack(
     std: options.Std = None,
     void: options.Void = None,
     held_out: options.HeldOut = 0.2,
+    split_seed: options.SplitSeed = 0,
     validation: options.Validation = False,
     method: Method = "portfolio",
     budget: Budget = None,
@@ -69,6 +70,7 @@ def evaluate(
     std: options.Std = None,
     void: options.Void = None,
     held_out: options.HeldOut = 0.2,
+    split_seed: options.SplitSeed = 0,
     validation: options.Validation = False,
     rate: Annotated[
         float | None,

@@ -68,6 +68,7 @@ Mean = Annotated[
 Std = Annotated[Any, option(_INPUTS, "Likewise its deviation.", "R,G,B", parser=several(float))]
 Void = Annotated[int | None, option(_INPUTS, "The mask value of unlabelled pixels, besides 255.")]
 HeldOut = Annotated[float, option(_INPUTS, "The share to test on, if there is no test split.")]
+SplitSeed = Annotated[int, option(_INPUTS, "Chooses that share: as it was in training.")]
 Validation = Annotated[bool, option(_INPUTS, "Test on a validation split, not on the test split.")]
 Device = Annotated[str | None, option(None, "cpu, cuda, cuda:1...; by default a GPU if any.")]
 Seed = Annotated[int, option(None, "Of everything random.", min=0)]
