@@ -238,6 +238,7 @@ def _require_apart(problem: Problem, test: Source) -> None:
         # An image may be fitted on one rank and scored on another.
         return torch.cat(ranks.values_of_all(own)) if problem.world > 1 else own
 
+    problem.space.check_images(test.example)
     seen, tested = known(problem.source), known(test)
     repeated = int(torch.isin(tested, seen).sum())
     if repeated > len(tested) / 10:
