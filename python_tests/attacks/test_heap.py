@@ -75,7 +75,8 @@ def test_an_empty_batch_comes_back_empty():
 
 def test_normalised_images_must_be_declared():
     x, y = batch()
-    with pytest.raises(ValueError, match=r"range over \[-2, 1.99.*mean= and std="):
+    x[0, 0, 0, :2] = torch.tensor([0, 1])
+    with pytest.raises(ValueError, match=r"range over \[-2, 2\].*mean= and std="):
         HeapAdversary(convnet(), 0.1)((x - 0.5) / 0.25, y)
 
 
