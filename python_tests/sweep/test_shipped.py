@@ -143,5 +143,5 @@ def test_a_bare_folder_keeps_the_recipes_reader(tmp_path):
         assert read_recipe("imagenet200", data=str(given)).inputs["data"] == read
     with pytest.raises(ValueError, match="--data DIR"):
         read_recipe("imagenet200")
-    with pytest.raises(FileNotFoundError, match="nor one of .*cifar10"):
+    with pytest.raises(FileNotFoundError, match=r"nor one of .*cifar10"):
         read_recipe("cifar")

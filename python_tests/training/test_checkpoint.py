@@ -51,6 +51,7 @@ def untimed(entry):
         ({"defense": "shared"}, 8),
         ({"defense": "shared"}, 6),
         ({"defense": "free"}, 5),
+        ({"defense": "warm"}, 5),
         ({"defense": "none", "optimizer": "adam"}, 7),
         ({"defense": "none", "momentum": 0.0}, 7),
         ({"defense": "fixed-pool", "pool_size": 2, "pool_epochs": 2, "pool_passes": 1}, 5),

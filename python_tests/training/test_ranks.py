@@ -22,6 +22,8 @@ CASES = {
     "heaps across ranks": {"sharedness": 3},
     "dense, one heap": {"sharedness": 8},
     "free": {"defense": "free"},
+    "warm": {"defense": "warm", "sharedness": 8},
+    "dense, warm": {"defense": "warm", "sharedness": 8},
     "pool": {"defense": "fictitious-play", "pool_passes": 1},
 }
 

@@ -157,7 +157,7 @@ def test_a_model_that_does_not_fit_is_refused(data, model, message):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
-@pytest.mark.parametrize("defense", ["none", "shared", "free", "fictitious-play"])
+@pytest.mark.parametrize("defense", ["none", "shared", "warm", "free", "fictitious-play"])
 def test_the_graph_takes_the_steps_of_eager_code(data, make_model, defense, optimizer):
     device, results = torch.device("cuda", 0), []
     settings = replace(EXACT, defense=defense, optimizer=optimizer, eps=2 / 255, fast=True)

@@ -20,7 +20,7 @@ def resolve(settings, dense=False, trained=False):
         ({"sigma": float("nan")}, "sigma must be between"),
         ({"epochs": 0}, "epochs must be a whole"),
         ({"batch_size": 1.5}, "batch_size must be a whole"),
-        ({"steps": None}, "steps must be"),
+        ({"pool_passes": None}, "pool_passes must be"),
         ({"steps": True}, "steps must be"),
         ({"lr": 0}, "lr must be positive"),
         ({"flip": "no"}, "flip must be true or false"),

@@ -1,7 +1,7 @@
 """`sat-ext train`"""
 
 from dataclasses import fields
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from sat_ext.cli import options
 from sat_ext.cli.measure import Budget, Trials
@@ -17,7 +17,7 @@ from sat_ext.training.settings import (
     Settings,
 )
 
-_DEFENSE, _POOL, _LEARNING = "Defense", "Fixed pool and fictitious play", "Learning"
+_DEFENSE, _POOL, _LEARNING = "Defense", "Pools", "Learning"
 
 
 def train(
@@ -30,23 +30,29 @@ def train(
     std: options.Std = None,
     void: options.Void = None,
     held_out: options.HeldOut = 0.2,
+    split_seed: options.SplitSeed = 0,
     validation: options.Validation = False,
     defense: Annotated[
         DefenseName,
-        option(_DEFENSE, "none, shared, adversarial, fixed-pool, fictitious-play or free.", "NAME"),
+        option(_DEFENSE, f"One of {', '.join(get_args(DefenseName))}.", "NAME"),
     ] = Settings.defense,
     eps: Annotated[
         float | None, option(_DEFENSE, "The radius; for shared, 14/255.", "R", parser=radius)
     ] = None,
-    sharedness: Annotated[int | None, option(_DEFENSE, "Images a perturbation; 64.")] = None,
+    sharedness: Annotated[
+        int | None, option(_DEFENSE, "Images a perturbation; for shared, 64.")
+    ] = None,
     sigma: Annotated[
         float | None, option(_DEFENSE, "The perturbed images' weight; for shared, 0.7.")
     ] = None,
-    steps: Annotated[int, option(_DEFENSE, "Of the adversary.")] = Settings.steps,
+    steps: Annotated[int | None, option(_DEFENSE, "Of the adversary; 4, or 1 for warm.")] = None,
     step_size: Annotated[
-        float | None, option(_DEFENSE, "Of the adversary; 2 eps / steps.", "R", parser=radius)
+        float | None,
+        option(_DEFENSE, "Of the adversary; for shared, 2 eps / steps.", "R", parser=radius),
     ] = None,
-    pool_size: Annotated[int | None, option(_POOL, "Perturbations a round; 10, or 1.")] = None,
+    pool_size: Annotated[
+        int | None, option(_POOL, "Perturbations: 10 or 1 a round; for warm, 2 a class.")
+    ] = None,
     pool_images: Annotated[int | None, option(_POOL, "Images for each; 10,000, or all.")] = None,
     pool_epochs: Annotated[int | None, option(_POOL, "Epochs a round; 5, or 1.")] = None,
     pool_passes: Annotated[int, option(_POOL, "Of DeepFool, at most.")] = Settings.pool_passes,
@@ -110,6 +116,7 @@ def train(
             std=std,
             void=void,
             held_out=held_out,
+            split_seed=split_seed,
             validation=validation,
         )
         say(

@@ -13,6 +13,7 @@ _UNUSED = {
     "none": ("eps", "sigma", *_HEAP, *_POOL),
     "shared": _POOL,
     "adversarial": ("sharedness", *_POOL),
+    "warm": _POOL[1:],
     "fixed-pool": _HEAP,
     "fictitious-play": _HEAP,
     "free": (*_HEAP, *_POOL),
@@ -27,7 +28,7 @@ def distinct_cells(
     names: dict[Settings, str] = {}
     for given, keys in grid:
         settings = _canonical(given, data)
-        if data.dense and settings.pool_size:
+        if data.dense and settings.pool_epochs:
             raise ValueError(f"the {settings.defense} defense is for classification only")
         names.setdefault(settings, _name(settings, keys))
     cells = {name: settings for settings, name in names.items()}
@@ -43,7 +44,7 @@ def _canonical(settings: Settings, data: Splits) -> Settings:
         return plain.resolved(dense=data.dense, trained=True, **asdict(data.augment))
 
     settings = resolved(settings)
-    if settings.defense in ("shared", "adversarial", "free") and not (
+    if settings.defense in ("shared", "adversarial", "warm", "free") and not (
         settings.eps and settings.sigma
     ):
         return resolved(replace(settings, defense="none"))

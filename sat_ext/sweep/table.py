@@ -7,7 +7,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from sat_ext.results import FORMAT_VERSION, write_file
+from sat_ext.files import write_file
+from sat_ext.results import FORMAT_VERSION
 from sat_ext.training.settings import Settings
 
 CSV_FILE = "results.csv"

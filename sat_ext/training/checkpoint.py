@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from sat_ext.data import Split, Splits, TensorSplit
+from sat_ext.files import write_file
 from sat_ext.models import MODEL_FILE
-from sat_ext.results import RESULTS_FILE, write_file, write_json
+from sat_ext.results import RESULTS_FILE, write_json
 from sat_ext.runtime import ranks
 from sat_ext.training.settings import Settings
 
@@ -109,9 +110,9 @@ class RunFolder:
                     f"{self.path} holds a different run (other {key}{values}); "
                     "choose another folder"
                 )
-        elif taken := [n for n in (MODEL_FILE, RESULTS_FILE) if (self.path / n).exists()]:
+        elif taken := [*self.path.glob("[!.]*.safetensors"), *self.path.glob(RESULTS_FILE)]:
             raise FileExistsError(
-                f"{self.path} holds the {taken[0]} of a different run; choose another folder"
+                f"{self.path} holds the {taken[0].name} of a different run; choose another folder"
             )
         for name in (CHECKPOINT_FILE, HISTORY_FILE, MODEL_FILE, RESULTS_FILE):
             for left_by_a_kill in self.path.glob(f".{name.replace('.', '.????????.tmp.')}"):

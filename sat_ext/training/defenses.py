@@ -1,17 +1,25 @@
 """What each defense does to a batch before the model learns from it."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from sat_ext import ops
+from sat_ext.attacks.ascent import Ascent, Rule, Steps
 from sat_ext.attacks.deepfool import DeepFool
 from sat_ext.attacks.heap import HeapAdversary
 from sat_ext.attacks.method import Hints
+from sat_ext.attacks.objective import EvaluationLoss
 from sat_ext.attacks.problem import Problem
 from sat_ext.data import Splits
 from sat_ext.runtime import ranks
 from sat_ext.runtime.pixels import PixelSpace
 from sat_ext.training.settings import Settings
+
+# A model that sees one large radius alone learns to tell those images apart, and stays open below.
+_LEAST_RADIUS = 0.35
+_WARM_STEP = 0.75
 
 
 class Defense:
@@ -26,6 +34,8 @@ class Defense:
     ) -> None:
         self.model, self.data, self.settings, self.device = model, data, settings, device
         self.eps = settings.eps or 0.0
+        self.sigma = settings.sigma or 0.0
+        """The weight in the loss of what `perturb` returns, beside the clean batch."""
         self.state: dict[str, Tensor] = {}
         """What a checkpoint keeps."""
         self._set_up()
@@ -51,7 +61,7 @@ class Shared(Defense):
             self.model,
             self.eps,
             self.settings.sharedness or 1,
-            self.settings.steps,
+            self.settings.steps or 1,
             step_size=self.settings.step_size,
             across_ranks=True,
             fast=self.settings.fast,
@@ -59,6 +69,55 @@ class Shared(Defense):
 
     def perturb(self, x: Tensor, y: Tensor) -> Tensor:
         return self._adversary(x, y)
+
+
+class Warm(Defense):
+    """A pool of lasting perturbations, each aimed at one class, on a share of the batch.
+
+    A few of them at a time get a random radius and a step on the heap that they then perturb. They
+    are strong because they last, as in meta adversarial training (Metzen et al. 2021). They have
+    targets because a universal attack mostly drives all images to one class.
+    """
+
+    def _set_up(self) -> None:
+        settings, world = self.settings, ranks.world_size()
+        batch = (settings.batch_size or 1) // world
+        # Every heap spans all ranks, so their pools stay equal.
+        part = math.ceil((settings.sharedness or 1) / world)
+        self._heaps = min(max(round(self.sigma * batch / part), 1), batch // part)
+        size = settings.pool_size or max(2 * self.data.classes, self._heaps)
+        if self._heaps > size:
+            raise ValueError(f"pool_size {size} is too small for {self._heaps} heaps a batch")
+        self.sigma = float(self.sigma > 0)  # The batch that `perturb` returns is the mixture.
+        self._rule = Rule(
+            EvaluationLoss(None, None, targeted=True),
+            PixelSpace(),
+            part,
+            reduce=ranks.sum_over_ranks if world > 1 else None,
+        )
+        self._ascent = Ascent(self.model, settings.fast)
+        self._step = _WARM_STEP * self.eps if settings.step_size is None else settings.step_size
+        self._targets = torch.arange(size, device=self.device) * self.data.classes // size
+        self.state["pool"] = torch.zeros(size, *self.data.shape, device=self.device)
+
+    def perturb(self, x: Tensor, y: Tensor) -> Tensor:
+        pool, part = self.state["pool"], self._rule.sharedness
+        count = self._heaps * part
+        rows = torch.rand(len(pool), device=x.device).topk(self._heaps).indices
+        scale = pool.new_empty(self._heaps, 1, 1, 1).uniform_(_LEAST_RADIUS, 1)
+        sizes = (scale * self._step).expand(self.settings.steps or 1, *scale.shape)
+        targets = self._targets[rows].view(-1, *[1] * y.ndim).expand(-1, part, *y.shape[1:])
+        delta, _ = self._ascent(
+            self._rule,
+            Steps(scale * self.eps, sizes),
+            pool[rows] * scale,
+            x[:count],
+            (targets.flatten(0, 1),),
+        )
+        pool.index_copy_(0, rows, delta / scale)
+        mixed = x.clone()
+        ops.heap_apply(x[:count], delta, part, out=mixed[:count])
+        return mixed
 
 
 class Free(Defense):
@@ -118,6 +177,7 @@ DEFENSES: dict[str, type[Defense]] = {
     "none": Defense,
     "shared": Shared,
     "adversarial": Shared,
+    "warm": Warm,
     "fixed-pool": Pool,
     "fictitious-play": Pool,
     "free": Free,

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal, get_args
 
-DefenseName = Literal["none", "shared", "adversarial", "fixed-pool", "fictitious-play", "free"]
+DefenseName = Literal[
+    "none", "shared", "adversarial", "warm", "fixed-pool", "fictitious-play", "free"
+]
 OptimizerName = Literal["sgd", "adam"]
 ScheduleName = Literal["triangular", "step"]
 PrecisionName = Literal["auto", "bf16", "fp32"]
@@ -25,6 +27,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "none": {"eps": 0.0, "sigma": 0.0},
     "shared": {"eps": 14 / 255, "sigma": 0.7},
     "adversarial": {"eps": 4 / 255, "sigma": 0.7, "sharedness": 1},
+    "warm": {"eps": 48 / 255, "sigma": 0.25, "steps": 1},
     "fixed-pool": {
         **{"eps": 10 / 255, "sigma": 0.5, "epochs": 25},
         **{"pool_size": 10, "pool_images": 10_000, "pool_epochs": 5},
@@ -64,13 +67,13 @@ class Settings:
     sharedness: int | None = None
     """Images of the global batch that share a perturbation."""
     sigma: float | None = None
-    """The weight of the perturbed images' loss."""
-    steps: int = 4
-    """Of the heap adversary."""
+    """The weight of the perturbed images' loss; for `warm`, their share of the batch."""
+    steps: int | None = None
+    """Of the adversary."""
     step_size: float | None = None
-    """Of the heap adversary: `2 * eps / steps` unless given."""
+    """Of the adversary: `2 * eps / steps` unless given, and for `warm` `0.75 * eps`."""
     pool_size: int | None = None
-    """Perturbations that a baseline computes at a time."""
+    """Perturbations that a baseline computes at a time, or that `warm` keeps: two a class."""
     pool_images: int | None = None
     """Training images to which each of them is fitted."""
     pool_epochs: int | None = None
@@ -139,12 +142,14 @@ class Settings:
         fine_tune = trained if self.fine_tune is None else self.fine_tune
         batch_size = self.batch_size or (8 if dense else 128)
         peak = _PEAK_RATES[self.optimizer][fine_tune]
+        heap = {"shared": min(64, batch_size), "warm": max(batch_size // 8, 1)}
         defaults = {
             "fine_tune": fine_tune,
             "batch_size": batch_size,
             "epochs": 14 if fine_tune else 24,
             "lr": peak * min(1.0, math.sqrt(batch_size / 128)),
-            "sharedness": min(64, batch_size) if self.defense == "shared" else None,
+            "sharedness": heap.get(self.defense),
+            "steps": 4,
             "shift": shift,
             "flip": flip,
         } | _DEFAULTS[self.defense]
@@ -152,7 +157,7 @@ class Settings:
         if self.defense == "none":
             open_ |= _DEFAULTS["none"]
         filled = replace(self, **open_)
-        if filled.defense == "shared" and (filled.sharedness or 1) > batch_size:
+        if filled.defense in heap and (filled.sharedness or 1) > batch_size:
             raise ValueError(
                 f"sharedness {filled.sharedness} is more than a batch of {batch_size} images holds"
             )

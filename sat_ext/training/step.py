@@ -34,7 +34,7 @@ class Step:
         self._loss = MixedLoss(
             model,
             defense.perturb,
-            settings.sigma or 0.0,
+            defense.sigma,
             label_smoothing=settings.label_smoothing,
             across_ranks=True,
         )
