@@ -3,7 +3,7 @@
     python benchmarks/epoch.py speed --data cifar10 --model RUN_FOLDER --images 50000
     python benchmarks/epoch.py scaling
 
-`speed` holds the command against its own bare steps and against the loop that a user would write.
+`speed` holds the command against its own bare steps, the loop that a user would write, and `warm`.
 `scaling` trains on ten times the data, in memory and streamed, and times `--help`.
 """
 
@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 
@@ -46,10 +47,10 @@ def now(device):
     return time.perf_counter()
 
 
-def command_epochs(archive, spec, epochs, device):
+def command_epochs(archive, spec, epochs, device, defense="shared"):
     """From one epoch's line to the next, so with scoring and checkpoints, after a first epoch."""
     words = ["train", "--no-measure", "--data", archive, "--model", spec]
-    words += ["--out", archive.with_name("run")]
+    words += ["--defense", defense, "--out", archive.with_name(defense)]
     words += ["--epochs", epochs + 1, "--lr", LR, "--device", device]
     with subprocess.Popen([*COMMAND, *map(str, words)], stdout=subprocess.PIPE, text=True) as run:
         ends = (line for line in run.stdout if line.startswith("epoch") and "accuracy" in line)
@@ -132,17 +133,20 @@ def speed(options, folder):
         arrays[f"y_{role}"] = split.labels[: options.images].numpy()
     np.savez(archive, **arrays)
     loops = {"command": command_epochs, "bare": bare_epochs, "stock": stock_epochs}
+    loops["warm"] = partial(command_epochs, defense="warm")
     seconds = {
         name: loop(archive, options.model, options.epochs, options.device)
         for name, loop in loops.items()
     }
-    command, bare, stock = (statistics.median(seconds[name]) for name in loops)
+    command, bare, stock, warm = (statistics.median(seconds[name]) for name in loops)
     return {
         "model": load_for_training(archive, options.model)[1].spec,
         "images": len(arrays["x_train"]),
         "seconds": seconds,
         "command / bare": command / bare,
         "stock / command": stock / command,
+        "command / warm": command / warm,
+        "stock / warm": stock / warm,
     }
 
 

@@ -2,10 +2,14 @@
 
     python benchmarks/strength.py radii --data cifar10 --models RUN... --out FILE.json
     python benchmarks/strength.py fooling --data PHOTOS --models timm/NAME --out FILE.json
+    python benchmarks/strength.py curve --data cifar10 --models RUN... --out FILE.json
+    python benchmarks/strength.py confidence --data cifar10 --models RUN --out FILE.json
 
 `radii` finds each model's eps_uni with the default attack and with S-PGD. The dearer rivals then
 attack once, at the default's radius: one that stays under the rate there has a larger eps_uni.
 `fooling` compares held-out fooling rates at one radius and equal cost, without labels.
+`curve` is the error at fixed radii under a large budget, which one radius for one rate can hide.
+`confidence` scales the logits, which changes no prediction, and searches with S-PGD.
 Results are saved as they come, and a second run fills in only what is missing.
 """
 
@@ -79,6 +83,30 @@ def fooling(measure, model, fit, test, options):
     measure("SGA, twice the cost", partial(once, method="sga", budget=2 * cost))
 
 
+def curve(measure, model, fit, test, options):
+    for levels in options.levels:
+        once = partial(attack, model, fit, test, levels / 255, budget=options.budget)
+        measure(f"default at {levels:g}", once)
+
+
+class Scale(torch.nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, logits):
+        return logits * self.factor
+
+
+def confidence(measure, model, fit, test, options):
+    for factor in (1, 4, 16):
+        scaled = torch.nn.Sequential(model, Scale(factor))
+        measure(f"S-PGD, logits times {factor}", partial(search, scaled, fit, test, method="spgd"))
+
+
+KINDS = {kind.__name__: kind for kind in (radii, fooling, curve, confidence)}
+
+
 def as_predicted(model, split):
     """With the model's own predictions as labels, the error rate is the fooling rate."""
     labels = [infer(model, x / 255).argmax(1).cpu() for x in split.images.split(16)]
@@ -104,12 +132,16 @@ def table(runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("kind", choices=["radii", "fooling"])
+    parser.add_argument("kind", choices=KINDS)
     parser.add_argument("--data", required=True)
     parser.add_argument("--models", nargs="+", required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--eps", type=radius, default=10 / 255, help="for `fooling`")
+    parser.add_argument(
+        "--levels", type=float, nargs="+", default=[8, 14, 20, 26], help="for `curve`"
+    )
+    parser.add_argument("--budget", type=int, default=50_000, help="for `curve`")
     parser.add_argument("--test-images", type=int, default=1000)
     parser.add_argument("--art-images", type=int, default=1000)
     parser.add_argument("--rivals", nargs="*", help="run only rows that begin with these words")
@@ -118,7 +150,9 @@ def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     results = json.loads(options.out.read_text()) if options.out.exists() else {"runs": {}}
     results |= {"format_version": 1, "torch": torch.__version__, "device": device}
-    results |= {key: getattr(options, key) for key in ("kind", "test_images", "art_images")}
+    results |= {
+        key: getattr(options, key) for key in ("kind", "test_images", "art_images", "budget")
+    }
 
     def measure(model_name, seed, name, function):
         seeds = results["runs"].setdefault(model_name, {}).setdefault(name, {})
@@ -139,8 +173,7 @@ def main():
         if options.kind == "fooling":
             fit, test = as_predicted(model, fit), as_predicted(model, test)
         for seed in range(options.seeds):
-            compare = radii if options.kind == "radii" else fooling
-            compare(partial(measure, Path(spec).name, seed), model, fit, test, options)
+            KINDS[options.kind](partial(measure, Path(spec).name, seed), model, fit, test, options)
     print(table(results["runs"]))
 
 

@@ -101,6 +101,8 @@ AIMED = BOTH | {("spgd", True), ("portfolio", True)}
         ("cifar10", cifar10, 10, CIFAR, BOTH),
         ("imagenet200", imagenet, 200, {("adversarial", 1), ("shared", 32)}, BOTH),
         ("cityscapes", cityscapes, 19, HEAPS, AIMED),
+        ("camvid", camvid, 11, HEAPS, AIMED),
+        ("fast", cifar10, 10, {("warm", 1)}, BOTH),
     ],
 )
 def test_a_recipe_runs_by_name(tmp_path, monkeypatch, name, write, classes, defenses, attacks):
