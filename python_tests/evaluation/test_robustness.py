@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
 from sat_ext import evaluate, universal_robustness
+from sat_ext.attacks.portfolio import Portfolio
 from sat_ext.attacks.spgd import Spgd
 from sat_ext.evaluation import robustness, search
 
@@ -47,6 +48,23 @@ def test_finds_the_exact_radius_of_a_linear_model(device, method):
     assert result.noise.error_rate < 0.5 and result.clean.error_rate == 0
     radii = [trial.eps for trial in result.curve]
     assert radii == sorted(set(radii)) and result.eps in radii
+
+
+def test_a_run_that_missed_the_good_optimum_does_not_hide_it_from_smaller_radii():
+    model, fit, test, distances = halfspace()
+    exact, best, missed = distances.sort().values[299].item(), model[1].weight[1].sign(), []
+
+    class Lucky(Portfolio):
+        """Finds it once, misses it at the next radius that would do, and else only copies it."""
+
+        def fit(self, problem, eps, hints):
+            if eps.max() < exact:
+                return problem.zeros
+            missed.append(len(missed) == 1)
+            found = len(missed) == 1 or (not missed[-1] and hints.starts.any())
+            return best.view_as(problem.zeros) * eps * found
+
+    assert exact <= universal_robustness(model, fit, test, method=Lucky()).eps <= exact * 1.02
 
 
 def test_three_radii_at_once_find_the_same(monkeypatch):

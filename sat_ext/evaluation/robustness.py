@@ -169,9 +169,17 @@ class _Trials:
         return [self._succeeds(trial) for trial in trials]
 
     def _hints(self, eps: float) -> Hints:
-        """The results at the nearest radius above and below, whatever they scored."""
+        """The results at the nearest radius above and below, whatever they scored.
+
+        If the one above fell well short, it may have been unlucky and would pass its luck on. The
+        smallest success is then offered too.
+        """
         below = sorted(radius for radius in self._unit_deltas if radius < eps)[-1:]
         above = sorted(radius for radius in self._unit_deltas if radius > eps)[:1]
+        short = self.rate - (1 - self.rate) / 5
+        unlucky = any(t.eps in above and t.scores.success_rate < short for t in self.tried)
+        if unlucky and self._succeeds(best := self._best()):
+            above.append(best.eps)
         starts = [self._unit_deltas[radius] * eps for radius in below + above]
         return Hints(torch.cat(starts) if starts else None, self.rate)
 
