@@ -19,29 +19,28 @@ def warm(model, data, device="cpu", **options):
 
 def test_each_heap_takes_a_step_from_its_pool_row_towards_that_rows_class(data, device):
     model = nn.Sequential(nn.Flatten(), nn.Linear(192, 3)).to(device).double()
-    defense = warm(model, data, device, sharedness=4, sigma=0.5)
-    pool = defense.state["pool"] = defense.state["pool"].double()
+    defense = warm(model, data, device, sharedness=4, sigma=0.5, pool_size=3)
+    defense.state = {name: tensor.double() for name, tensor in defense.state.items()}
+    pool = defense.state["pool"]
     x, y = 0.3 + 0.4 * torch.rand(16, 3, 8, 8).to(pool), torch.zeros(16).long().to(device)
-    scales, visited = [], set()
+    scales = []
     for _ in range(30):
-        before = pool.clone()
+        before, momentum = pool.clone(), defense.state["momentum"].clone()
         mixed = defense.perturb(x, y)
         assert torch.equal(mixed[8:], x[8:])
-        moved = (pool != before).flatten(1).any(1).nonzero()[:, 0].tolist()
-        assert len(moved) <= 2
+        assert (defense.state["momentum"] != momentum).flatten(1).any(1).sum() == 2
         for images, perturbed in zip(x[:8].split(4), mixed[:8].split(4), strict=True):
             delta = (perturbed - images)[0]
-            scale = (delta.norm() / pool.flatten(1).norm(dim=1)).view(-1, 1, 1, 1)
-            row = int((pool * scale - delta).abs().flatten(1).sum(1).nan_to_num(9).argmin())
-            torch.testing.assert_close(perturbed, images + pool[row] * scale[row])
-            scales.append(float(scale[row]))
-            if row in moved:  # Two rows of one class may have come to rest in one place.
-                visited.add(row)
-                start = (images + before[row] * scale[row]).requires_grad_()
-                F.cross_entropy(model(start), y[:4] + row // 2).backward()
-                expected = before[row] - 0.75 * EPS * start.grad.sum(0).sign()
-                torch.testing.assert_close(pool[row], expected.clamp(-EPS, EPS))
-    assert {row // 2 for row in visited} == {0, 1, 2}
+            row = int(F.cosine_similarity(pool.flatten(1), delta.flatten()[None]).argmax())
+            scales.append(scale := float(delta.norm() / pool[row].norm()))
+            torch.testing.assert_close(perturbed, images + pool[row] * scale)
+            start = (images + before[row] * scale).requires_grad_()
+            F.cross_entropy(model(start), y[:4] + row, reduction="sum").backward()
+            direction = 0.7 * momentum[row] - start.grad.sum(0)
+            torch.testing.assert_close(defense.state["momentum"][row], direction, rtol=0, atol=1e-6)
+            expected = before[row] + EPS / 2 * direction.sign()
+            torch.testing.assert_close(pool[row], expected.clamp(-EPS, EPS))
+    assert pool.flatten(1).any(1).all()
     assert 0.35 <= min(scales) < 0.5 and 0.85 < max(scales) <= 1 + 1e-6
 
 
@@ -50,5 +49,5 @@ def test_the_model_sees_each_image_once_or_with_sigma_0_clean(data, make_model):
 
 
 def test_a_pool_that_cannot_serve_a_batch_is_refused(data, make_model):
-    with pytest.raises(ValueError, match="pool_size 3 is too small for 4 heaps"):
+    with pytest.raises(ValueError, match="pool_size 3 is too small for 6 heaps"):
         warm(make_model(), data, sharedness=1, pool_size=3)

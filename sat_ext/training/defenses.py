@@ -19,7 +19,8 @@ from sat_ext.training.settings import Settings
 
 # A model that sees one large radius alone learns to tell those images apart, and stays open below.
 _LEAST_RADIUS = 0.35
-_WARM_STEP = 0.75
+# Steps along one heap's gradient alone leave noise, and miss the drawings that a long attack finds.
+_WARM_MOMENTUM = 0.7
 
 
 class Defense:
@@ -93,28 +94,33 @@ class Warm(Defense):
             EvaluationLoss(None, None, targeted=True),
             PixelSpace(),
             part,
+            follows_sum=True,
             reduce=ranks.sum_over_ranks if world > 1 else None,
         )
         self._ascent = Ascent(self.model, settings.fast)
-        self._step = _WARM_STEP * self.eps if settings.step_size is None else settings.step_size
+        self._step = self.eps / 2 if settings.step_size is None else settings.step_size
         self._targets = torch.arange(size, device=self.device) * self.data.classes // size
-        self.state["pool"] = torch.zeros(size, *self.data.shape, device=self.device)
+        self._decays = torch.full((settings.steps or 1,), _WARM_MOMENTUM, device=self.device)
+        for name in ("pool", "momentum"):
+            self.state[name] = torch.zeros(size, *self.data.shape, device=self.device)
 
     def perturb(self, x: Tensor, y: Tensor) -> Tensor:
-        pool, part = self.state["pool"], self._rule.sharedness
+        pool, momentum, part = self.state["pool"], self.state["momentum"], self._rule.sharedness
         count = self._heaps * part
         rows = torch.rand(len(pool), device=x.device).topk(self._heaps).indices
         scale = pool.new_empty(self._heaps, 1, 1, 1).uniform_(_LEAST_RADIUS, 1)
-        sizes = (scale * self._step).expand(self.settings.steps or 1, *scale.shape)
+        sizes = (scale * self._step).expand(len(self._decays), *scale.shape)
         targets = self._targets[rows].view(-1, *[1] * y.ndim).expand(-1, part, *y.shape[1:])
-        delta, _ = self._ascent(
+        delta, total = self._ascent(
             self._rule,
-            Steps(scale * self.eps, sizes),
+            Steps(scale * self.eps, sizes, self._decays),
             pool[rows] * scale,
             x[:count],
             (targets.flatten(0, 1),),
+            momentum[rows],
         )
         pool.index_copy_(0, rows, delta / scale)
+        momentum.index_copy_(0, rows, total)
         mixed = x.clone()
         ops.heap_apply(x[:count], delta, part, out=mixed[:count])
         return mixed

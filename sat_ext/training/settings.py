@@ -27,7 +27,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "none": {"eps": 0.0, "sigma": 0.0},
     "shared": {"eps": 14 / 255, "sigma": 0.7},
     "adversarial": {"eps": 4 / 255, "sigma": 0.7, "sharedness": 1},
-    "warm": {"eps": 48 / 255, "sigma": 0.25, "steps": 1},
+    "warm": {"eps": 44 / 255, "sigma": 0.375, "steps": 1},
     "fixed-pool": {
         **{"eps": 10 / 255, "sigma": 0.5, "epochs": 25},
         **{"pool_size": 10, "pool_images": 10_000, "pool_epochs": 5},
@@ -71,7 +71,7 @@ class Settings:
     steps: int | None = None
     """Of the adversary."""
     step_size: float | None = None
-    """Of the adversary: `2 * eps / steps` unless given, and for `warm` `0.75 * eps`."""
+    """Of the adversary: `2 * eps / steps` unless given, and for `warm` `eps / 2`."""
     pool_size: int | None = None
     """Perturbations that a baseline computes at a time, or that `warm` keeps: two a class."""
     pool_images: int | None = None
