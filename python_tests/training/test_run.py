@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import sat_ext
 from sat_ext.data import Augment, Loader
+from sat_ext.models.networks import ResNet20
 from sat_ext.training.probe import probe
 from sat_ext.training.run import prepare_step
 from sat_ext.training.settings import Settings
@@ -119,6 +120,12 @@ class Viewing(nn.Module):
     def forward(self, x):
         x -= 0.5
         return {"logits": self.head(self.conv(x).relu().view(len(x), -1))}
+
+
+@pytest.mark.parametrize(("width", "last"), [(4, False), (8, True)])
+def test_a_layer_that_would_crash_in_channels_last_is_kept_out_of_it(data, width, last):
+    mode = probe(ResNet20(3, width=width), *data.train.spread(2).tensors(), 3, "fp32")
+    assert (mode.layout == torch.channels_last) == last
 
 
 @pytest.mark.parametrize("defense", ["shared", "free"])

@@ -37,8 +37,11 @@ def probe(model: nn.Module, x: Tensor, y: Tensor, classes: int, precision: Preci
     precisions = [precision == "bf16"]
     if precision == "auto" and has_fast_bfloat16(x.device):
         precisions.insert(0, True)
+    layouts = [torch.channels_last, torch.contiguous_format]
+    if x.is_cpu and any(map(_crashes_channels_last, model.modules())):
+        layouts.remove(torch.channels_last)
     for bf16 in precisions:
-        for layout in (torch.channels_last, torch.contiguous_format):
+        for layout in layouts:
             try:
                 mode, found = _try(copy.deepcopy(model), x, y, bf16, layout)
             except (RuntimeError, TypeError, AssertionError) as error:
@@ -49,6 +52,13 @@ def probe(model: nn.Module, x: Tensor, y: Tensor, classes: int, precision: Preci
             return mode
     reason = str(failure).strip().partition("\n")[0]
     raise ValueError(f"the model fails on images of {list(x.shape[1:])}: {reason}") from failure
+
+
+def _crashes_channels_last(layer: nn.Module) -> bool:
+    """With AVX2, torch 2.14 aborts in the weight gradient of a narrow, strided 1x1 convolution."""
+    if not isinstance(layer, nn.Conv2d):
+        return False
+    return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 8
 
 
 def lay_out(model: nn.Module, layout: torch.memory_format) -> None:
