@@ -1,7 +1,8 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The manual's code runs, its links lead somewhere, and its tables are those of the results."""
 
 import copy
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -34,3 +35,10 @@ def test_the_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
         target = path.parent / name if name else path
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
+
+
+@pytest.mark.parametrize("sweep", ["cifar10-small", "fast-small", "camvid-small"])
+def test_a_table_shows_what_was_measured(sweep):
+    table = runpy.run_path(str(ROOT / "benchmarks/tables.py"))["table"]
+    page = (ROOT / "docs/results.md").read_text("utf-8")
+    assert table(ROOT / "benchmarks/results" / f"{sweep}.json") in page
