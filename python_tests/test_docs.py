@@ -13,16 +13,29 @@ ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run(page, containing=""):
+    """The names that a page's Python blocks leave behind."""
     model, fit, test = fashion()
     model = copy.deepcopy(model)
     names = {"model": model, "x": fit[0][:64], "y": fit[1][:64], "fit_data": fit, "test_data": test}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-        exec(block, names)
-    assert all(parameter.grad.any() for parameter in model.parameters())
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
+        if containing in block:
+            exec(block, names)
+    return names
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run(page)
+    assert all(parameter.grad.any() for parameter in names["model"].parameters())
     assert names["scores"].error_rate > 1 - names["scores"].clean_accuracy
+
+
+@pytest.mark.parametrize("page", ["docs/migrating.md", "docs/architecture.md"])
+def test_the_guides_attack_fools_the_model(page):
+    names = run(page, "sat_ext")  # The other blocks are for libraries that we do not depend on.
+    assert names["scores"].accuracy < names["scores"].clean_accuracy - 0.1
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -91,8 +91,7 @@ class Problem:
     def fitted_on(self) -> Tensor:
         """The digests of the images that any rank has drawn or set aside so far."""
         self._seen = [torch.cat(self._seen).unique()]
-        own = self._seen[0].cpu()
-        return torch.cat(ranks.values_of_all(own)) if self.world > 1 else own
+        return self.gathered(self._seen[0].cpu())
 
     def labelled(self, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor]:
         self.space.check_images(x)
@@ -183,6 +182,10 @@ class Problem:
 
     def summed(self, tensor: Tensor) -> Tensor:
         return ranks.sum_over_ranks(tensor) if self.world > 1 else tensor
+
+    def gathered(self, tensor: Tensor) -> Tensor:
+        """Every rank's rows, end to end."""
+        return torch.cat(ranks.values_of_all(tensor)) if self.world > 1 else tensor
 
     @cached_property
     def flops(self) -> int:

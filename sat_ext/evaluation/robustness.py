@@ -18,7 +18,6 @@ from sat_ext.data.sources import Data, Source
 from sat_ext.evaluation import search
 from sat_ext.evaluation.scores import Scores
 from sat_ext.evaluation.scoring import Scorer
-from sat_ext.runtime import ranks
 from sat_ext.runtime.pixels import PixelSpace, Statistic
 
 _IDLE_ELEMENTS = 1 << 18
@@ -244,7 +243,7 @@ def _require_apart(problem: Problem, test: Source) -> None:
         batches = islice(source.batches(), _STREAMED_BATCHES if source.count is None else None)
         own = torch.cat([digests(x, problem.space) for x, _ in batches]).cpu()
         # An image may be fitted on one rank and scored on another.
-        return torch.cat(ranks.values_of_all(own)) if problem.world > 1 else own
+        return problem.gathered(own)
 
     problem.space.check_images(test.example)
     seen, tested = known(problem.source), known(test)
