@@ -5,8 +5,8 @@ from unittest.mock import patch
 
 import torch
 
-from sat_ext.runtime import capture, networks, surrogate
-from sat_ext.runtime.frozen import layers, rewrite
+from sat_ext.accelerator import capture, networks, selection
+from sat_ext.accelerator.frozen import layers, rewrite
 
 
 def _refuse(*_, **__):
@@ -42,12 +42,12 @@ def _without_skipping():
 
 PARTS = {
     "ours": lambda: (nullcontext(),),
-    "no bfloat16": lambda: (patch.object(surrogate, "has_fast_bfloat16", lambda device: False),),
-    "no frozen model": lambda: (patch.object(surrogate, "Frozen", _refuse),),
+    "no bfloat16": lambda: (patch.object(selection, "has_fast_bfloat16", lambda device: False),),
+    "no frozen model": lambda: (patch.object(selection, "Frozen", _refuse),),
     "no layer kernels": _without_layer_kernels,
     "no early heap sum": _without_early_sum,
     "no skipping past the cap": _without_skipping,
-    "no chunks": lambda: (patch.object(surrogate, "plan_chunks", lambda *_: None),),
+    "no chunks": lambda: (patch.object(selection, "plan_chunks", lambda *_: None),),
     "no graph": lambda: (patch.object(capture, "_can_capture", lambda x: False),),
 }
 """By name, the patches under which an adversary is made and run."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from sat_ext.runtime.frozen import layers
+from sat_ext.accelerator.frozen import layers
 from sat_ext.runtime.model import infer
 
 from .workloads import Work

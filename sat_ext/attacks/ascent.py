@@ -1,28 +1,23 @@
 """The one loop behind every gradient attack: signed steps on one perturbation a heap."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from sat_ext import ops
-from sat_ext.runtime.capture import Replayer, Tensors
+from sat_ext.accelerator import Accelerator, Network, Objective, Tensors
 from sat_ext.runtime.labels import LabelRange
-from sat_ext.runtime.model import evaluating, unwrap
-from sat_ext.runtime.networks import Network, Pull
 from sat_ext.runtime.pixels import PixelSpace
-from sat_ext.runtime.surrogate import Execution, Surrogate
 
 
 @dataclass(frozen=True)
 class Rule:
     """The part of an ascent that is no tensor. A CUDA graph is kept for each."""
 
-    objective: Pull
+    objective: Objective
     space: PixelSpace
     sharedness: int
     """Images of one batch that share a row of `delta`."""
@@ -47,25 +42,8 @@ class Steps:
     """[K]: the factor on the running sum of the gradients before each step adds to it."""
 
 
-class Ascent:
+class Ascent(Accelerator):
     """Runs the loop on the fastest network that stands in for a model."""
-
-    def __init__(self, model: nn.Module, fast: bool) -> None:
-        self.model = unwrap(model)
-        self._surrogate = Surrogate(self.model, fast)
-        self._network: Network | None = None
-        self._held: Network | None = None
-        self._replayer: Replayer
-
-    @property
-    def execution(self) -> Execution | None:
-        """How the last call ran."""
-        if self._network is None:
-            return None
-        failure = self._replayer.failure
-        reasons = (*self._surrogate.reasons, *([f"not captured: {failure}"] if failure else []))
-        graph = bool(self._replayer.graphs)
-        return Execution(self._network.path, self._network.dtype, graph, reasons)
 
     def __call__(
         self,
@@ -81,65 +59,22 @@ class Ascent:
 
         `labels` are the objective's arguments, with one row an image.
         """
-        with evaluating(self.model, x.device):
-            network = self._current(x)
-            # The model as it is may run any Python at all, and collectives are left out of graphs.
-            eager = network.path == "original" or rule.reduce is not None
-            run = partial(_ascend, network) if eager else self._replayer
-            nothing = delta.new_empty(0)
-            sums = [nothing if part is None else part for part in (total, steps.decays)]
-            delta, total = run(delta, steps.eps, steps.sizes, *sums, x, *labels, rule=rule)
-        assert network.classes is not None
-        label_range.check(network.classes)
+        sums = [delta.new_empty(0) if part is None else part for part in (total, steps.decays)]
+        tensors = (x, delta, steps.eps, steps.sizes, *sums, *labels)
+        delta, total = self.run(_take_steps, *tensors, graph=rule.reduce is None, rule=rule)
+        assert self._network is not None and self._network.classes is not None
+        label_range.check(self._network.classes)
         return delta, total
-
-    def logits(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
-        """The stand-in's logits: good for choosing between candidates, but not for a score."""
-        network = None
-        with ExitStack() as stack:
-            for x in batches:
-                with evaluating(self.model, x.device):
-                    network = network or stack.enter_context(self.ready(x))
-                    logits = network.logits(x)
-                yield logits  # One at a time, since dense logits can be huge.
-
-    @contextmanager
-    def ready(self, x: Tensor) -> Iterator[Network]:
-        """The stand-in, which holds its weights until the outermost such block ends.
-
-        Enter it inside `evaluating`.
-        """
-        if self._held is not None:
-            yield self._held
-            return
-        self._held = self._current(x)
-        try:
-            with self._held.ready():
-                yield self._held
-        finally:
-            self._held = None
-
-    def _current(self, x: Tensor) -> Network:
-        """The stand-in for the model as it is now."""
-        network = self._surrogate.network(x)
-        if network is not self._network:
-            self._network, self._replayer = network, Replayer(partial(_ascend, network))
-        return network
-
-
-def _ascend(network: Network, *tensors: Tensor, rule: Rule) -> Tensors:
-    with network.ready():
-        return _take_steps(network, *tensors, rule=rule)
 
 
 def _take_steps(
     network: Network,
+    x: Tensor,
     delta: Tensor,
     eps: Tensor,
     sizes: Tensor,
     total: Tensor,
     decays: Tensor,
-    x: Tensor,
     *labels: Tensor,
     rule: Rule,
 ) -> Tensors:

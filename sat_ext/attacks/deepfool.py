@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from sat_ext import ops
+from sat_ext.accelerator.networks import Network
 from sat_ext.attacks.method import Hints, Method
 from sat_ext.attacks.problem import Problem
 from sat_ext.runtime.model import evaluating
-from sat_ext.runtime.networks import Network
 
 _CHECKED_IMAGES = 1024
 _STREAMED_PASS = 10_000
@@ -115,7 +115,7 @@ class _Boundaries:
         self.problem, self._network, self._free = problem, network, free
 
     def logits(self, x: Tensor) -> Tensor:
-        return self._linear(self._network.logits(x))
+        return self._linear(self._network.output(x))
 
     def fooled(self, delta: Tensor, images: int) -> float:
         """The share that `delta` fools among the next `images` fitting images."""

@@ -7,13 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from sat_ext.accelerator import Execution, is_capturing
 from sat_ext.attacks.ascent import Ascent, Rule, Steps
 from sat_ext.attacks.objective import PAPER_CAP, CappedLoss
 from sat_ext.runtime import ranks
-from sat_ext.runtime.capture import is_capturing
 from sat_ext.runtime.labels import LabelRange, as_labels
 from sat_ext.runtime.pixels import PixelSpace, Statistic, delta_dtype
-from sat_ext.runtime.surrogate import Execution
 
 
 class HeapAdversary:

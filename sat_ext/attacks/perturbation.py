@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sat_ext.accelerator import Execution
 from sat_ext.files import write_file
 from sat_ext.runtime.pixels import PixelSpace, delta_dtype
-from sat_ext.runtime.surrogate import Execution
 
 FORMAT = "sat_ext.perturbation"
 FORMAT_VERSION = 1

@@ -156,7 +156,7 @@ class Problem:
         counts = deltas.new_zeros(len(deltas), 3)
         for x, y in zip(*map(self._passes, self.jury(128)), strict=True):
             perturbed = (self.space.perturb(x, delta[None], len(x)) for delta in deltas)
-            for row, logits in zip(counts, self.ascent.logits(perturbed), strict=True):
+            for row, logits in zip(counts, self.ascent.outputs(perturbed), strict=True):
                 row += self.margin.successes(logits, y)
             self.evaluations += len(deltas) * len(x) * self.world // 2
         counts = self.summed(counts).cpu()
@@ -217,7 +217,7 @@ class Problem:
         return batch.split(max(_PASS_ELEMENTS["cpu"] // self.zeros.numel(), 1))
 
     def _predict(self, x: Tensor) -> Tensor:
-        predictions = [logits.max(1).indices for logits in self.ascent.logits(self._passes(x))]
+        predictions = [logits.max(1).indices for logits in self.ascent.outputs(self._passes(x))]
         return torch.cat(predictions).view(len(x), *self._label_size)
 
 

@@ -9,7 +9,7 @@ def info() -> None:
     import torch
 
     from sat_ext import ops
-    from sat_ext.runtime.surrogate import has_fast_bfloat16
+    from sat_ext.accelerator import has_fast_bfloat16
 
     def precision(device: torch.device) -> str:
         return "bf16" if has_fast_bfloat16(device) else "fp32"

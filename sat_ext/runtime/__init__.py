@@ -1,1 +1,1 @@
-"""How a user's model is run: pixel space, precision, the frozen model, graph capture, ranks."""
+"""Plain helpers for running a user's model: pixel space, labels, eval mode and ranks."""

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from sat_ext import ops
+from sat_ext.accelerator import Execution, is_capturing
 from sat_ext.attacks.heap import HeapAdversary
 from sat_ext.ops.arguments import ignored_label
 from sat_ext.runtime import ranks
-from sat_ext.runtime.capture import is_capturing
 from sat_ext.runtime.labels import LabelRange, as_labels
 from sat_ext.runtime.model import fit_to_labels, logits_of
-from sat_ext.runtime.surrogate import Execution
 
 
 class MixedLoss:

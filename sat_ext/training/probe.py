@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from sat_ext.runtime.check import host_randomness
+from sat_ext.accelerator import has_fast_bfloat16
+from sat_ext.accelerator.check import host_randomness
 from sat_ext.runtime.model import fit_to_labels, logits_of
-from sat_ext.runtime.surrogate import has_fast_bfloat16
 from sat_ext.training.settings import PrecisionName
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from sat_ext.accelerator import Replayer, Tensors
 from sat_ext.runtime import ranks
-from sat_ext.runtime.capture import Replayer, Tensors
 from sat_ext.training.defenses import Defense
 from sat_ext.training.loss import MixedLoss
 from sat_ext.training.probe import Mode, autocast, lay_out

@@ -48,7 +48,7 @@ class Replayer:
     def graphs(self) -> list[Any]:
         return [entry.graph for entry in self._entries.values() if entry.graph is not None]
 
-    def __call__(self, *tensors: Tensor, **settings: Hashable) -> Tensors:
+    def __call__(self, /, *tensors: Tensor, **settings: Hashable) -> Tensors:
         function = partial(self._function, **settings)
         if self.failure or not _can_capture(tensors[0]):
             return function(*tensors)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sat_ext.runtime import capture
+from sat_ext.accelerator import capture
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sat_ext.runtime.fingerprint import Fingerprint
-from sat_ext.runtime.networks import Network
+from sat_ext.accelerator.fingerprint import Fingerprint
+from sat_ext.accelerator.networks import Network
 
 # Relative errors. In fp32 only a few flipped ReLUs separate a right rewrite from the original.
 # In bf16 a right gradient has about 93% of its signs right, so that only catches a collapse.

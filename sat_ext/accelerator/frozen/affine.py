@@ -5,7 +5,7 @@ import operator
 import torch
 from torch import fx
 
-from sat_ext.runtime.frozen.patterns import calls
+from sat_ext.accelerator.frozen.patterns import calls
 
 _EITHER_SIDE = (
     *(operator.add, operator.sub, operator.mul),

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sat_ext.runtime.capture import is_capturing
-from sat_ext.runtime.check import Check, Disagreement
-from sat_ext.runtime.chunks import plan_chunks
-from sat_ext.runtime.copies import awakened, private_copy
-from sat_ext.runtime.fingerprint import Fingerprint, has_hooks
+from sat_ext.accelerator.capture import is_capturing
+from sat_ext.accelerator.check import Check, Disagreement
+from sat_ext.accelerator.chunks import plan_chunks
+from sat_ext.accelerator.copies import awakened, private_copy
+from sat_ext.accelerator.fingerprint import Fingerprint, has_hooks
+from sat_ext.accelerator.networks import Autocast, Frozen, Network
 from sat_ext.runtime.model import placement
-from sat_ext.runtime.networks import Autocast, Frozen, Network
 
 _RESTLESS_CALLS = 4
 # An untrained deep network can be too chaotic to pass a check that it passes later.
@@ -38,7 +38,7 @@ class Execution:
         return f"{how} ({'; '.join(self.reasons)})" if self.reasons else how
 
 
-class Surrogate:
+class Selection:
     """Keeps a `Network` for a model, and makes a new one whenever the model has changed."""
 
     def __init__(self, model: nn.Module, fast: bool) -> None:

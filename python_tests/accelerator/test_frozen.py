@@ -11,16 +11,16 @@ from torch.testing import assert_close
 from torchvision import models, transforms
 from torchvision.transforms import v2
 
-from sat_ext.runtime import surrogate
-from sat_ext.runtime.check import without_tf32
-from sat_ext.runtime.frozen import FrozenLayer
+from sat_ext.accelerator import selection
+from sat_ext.accelerator.check import without_tf32
+from sat_ext.accelerator.frozen import FrozenLayer
+from sat_ext.accelerator.selection import Selection
 from sat_ext.runtime.model import evaluating, logits_of
-from sat_ext.runtime.surrogate import Surrogate
 
 
 @pytest.fixture(autouse=True)
 def _exact_arithmetic(monkeypatch):
-    monkeypatch.setattr(surrogate, "has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr(selection, "has_fast_bfloat16", lambda device: False)
     with without_tf32():
         yield
 
@@ -74,13 +74,13 @@ def compare(stand_in, x, sharedness, live):
         network = stand_in.network(x)
         with network.ready():
             grad, group = network.gradient(x, (direction,), lambda *both: both, sharedness)
-            assert_close(network.logits(x), logits, rtol=1e-3, atol=1e-4)
+            assert_close(network.output(x), logits, rtol=1e-3, atol=1e-4)
     expected = torch.stack([heap.sum(0) for heap in expected.split(group)])
     return network, (grad - expected).norm() / expected.norm()
 
 
 def stand_in_for(model, device="cpu"):
-    return Surrogate(trained(model).to(device), fast=True)
+    return Selection(trained(model).to(device), fast=True)
 
 
 def images(count=6, height=12, width=10, device="cpu"):

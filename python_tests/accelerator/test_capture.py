@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from sat_ext import HeapAdversary
-from sat_ext.runtime import capture
-from sat_ext.runtime.capture import Replayer
+from sat_ext.accelerator import capture
+from sat_ext.accelerator.capture import Replayer
 
 
 class Recording:

@@ -4,9 +4,9 @@ import operator
 
 from torch import Tensor, fx, nn
 
-from sat_ext.runtime.frozen.affine import affine_steps, extract
-from sat_ext.runtime.frozen.layers import FrozenLayer, FusedConv, NormRelu, Stem
-from sat_ext.runtime.frozen.patterns import (
+from sat_ext.accelerator.frozen.affine import affine_steps, extract
+from sat_ext.accelerator.frozen.layers import FrozenLayer, FusedConv, NormRelu, Stem
+from sat_ext.accelerator.frozen.patterns import (
     is_conv,
     is_relu,
     is_residual,
@@ -15,7 +15,7 @@ from sat_ext.runtime.frozen.patterns import (
     only_user,
     pooling_of,
 )
-from sat_ext.runtime.frozen.trace import trace
+from sat_ext.accelerator.frozen.trace import trace
 
 
 def freeze(model: nn.Module, x: Tensor) -> fx.GraphModule:

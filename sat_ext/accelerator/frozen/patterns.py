@@ -9,8 +9,8 @@ import torch
 from torch import fx, nn
 from torch.nn import functional as F
 
+from sat_ext.accelerator.frozen.layers import Norm
 from sat_ext.ops.layers import MAX_WINDOW, Pooling
-from sat_ext.runtime.frozen.layers import Norm
 
 _RELUS = (F.relu, F.relu_, torch.relu, torch.relu_, "relu", "relu_")
 _POOL_SETTINGS = ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from sat_ext.runtime.frozen import FrozenLayer, Pass, Stem, freeze
+from sat_ext.accelerator.frozen import FrozenLayer, Pass, Stem, freeze
 from sat_ext.runtime.model import logits_of
 
-Pull = Callable[..., tuple[Tensor, Tensor]]
+Objective = Callable[..., tuple[Tensor, Tensor]]
 """From logits and per-image tensors to a function of the logits, and the loss's gradient by it."""
 
 _CAST_ONCE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
@@ -47,7 +47,7 @@ class Network:
             self.release()
 
     def gradient(
-        self, x: Tensor, labels: tuple[Tensor, ...], pull: Pull, sharedness: int = 1
+        self, x: Tensor, labels: tuple[Tensor, ...], pull: Objective, sharedness: int = 1
     ) -> tuple[Tensor, int]:
         """The input gradient, and `group`: each row is already the sum over that many images."""
         size, group = self._chunking(x, sharedness if self.sums_heaps else 1)
@@ -56,7 +56,7 @@ class Network:
         return grads[0] if len(grads) == 1 else torch.cat(grads), group
 
     def gradient_of(
-        self, rows: Tensor, x: Tensor, labels: tuple[Tensor, ...], pull: Pull
+        self, rows: Tensor, x: Tensor, labels: tuple[Tensor, ...], pull: Objective
     ) -> Tensor:
         """The input gradient of the images `rows`, and zero for the others, which are not run."""
         grad = torch.zeros_like(x)
@@ -64,7 +64,7 @@ class Network:
             grad[rows] = self.gradient(x[rows], tuple(t[rows] for t in labels), pull)[0]
         return grad
 
-    def logits(self, x: Tensor) -> Tensor:
+    def output(self, x: Tensor) -> Tensor:
         chunks = x.split(self._chunking(x, 1)[0])
         return torch.cat([logits_of(self._forward(part, Pass(len(part), part))) for part in chunks])
 
@@ -77,7 +77,7 @@ class Network:
         chunks = math.ceil(len(x) / (limit // group * group))
         return math.ceil(len(x) / (chunks * group)) * group, group
 
-    def _chunk_gradient(self, pull: Pull, group: int, x: Tensor, *labels: Tensor) -> Tensor:
+    def _chunk_gradient(self, pull: Objective, group: int, x: Tensor, *labels: Tensor) -> Tensor:
         state = Pass(len(x), x[: math.ceil(len(x) / group)].detach().requires_grad_(), group)
         with torch.enable_grad():
             logits = logits_of(self._forward(x, state))

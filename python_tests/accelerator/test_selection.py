@@ -14,9 +14,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from sat_ext import HeapAdversary
-from sat_ext.runtime import surrogate
-from sat_ext.runtime.check import without_tf32
-from sat_ext.runtime.networks import Network
+from sat_ext.accelerator import selection
+from sat_ext.accelerator.check import without_tf32
+from sat_ext.accelerator.networks import Network
 
 from ..toys import fashion
 
@@ -117,7 +117,7 @@ CHANGES = {
 @pytest.mark.parametrize("path", ["frozen", "autocast"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_nothing_goes_stale(device, monkeypatch, change, path):
-    monkeypatch.setattr(surrogate, "has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr(selection, "has_fast_bfloat16", lambda device: False)
     model = Net(traceable=path == "frozen").to(device)
     adversary, (x, y) = one_step(model), batch(device)
     before = adversary(x, y)
@@ -251,9 +251,9 @@ def test_the_check_leaves_tf32_following_the_users_setting(monkeypatch):
 @pytest.fixture
 def _bfloat16(device, monkeypatch):
     """Any CPU will do: without the instructions it is slow, but has the same arithmetic."""
-    if device.type == "cuda" and not surrogate.has_fast_bfloat16(device):
+    if device.type == "cuda" and not selection.has_fast_bfloat16(device):
         pytest.skip("the card has no bfloat16")
-    monkeypatch.setattr(surrogate, "has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr(selection, "has_fast_bfloat16", lambda device: True)
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
 
@@ -307,7 +307,7 @@ def test_bfloat16_attacks_as_strongly_as_float32(device, sharedness, eps):
 
 
 def test_images_past_the_cap_are_not_run_again_and_nothing_changes(monkeypatch):
-    monkeypatch.setattr(surrogate, "has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr(selection, "has_fast_bfloat16", lambda device: False)
     model, _, test = fashion()
     x, y = (tensor[:64] for tensor in test)
     sizes, gradient = [], Network.gradient

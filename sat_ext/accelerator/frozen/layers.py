@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from sat_ext import ops
+from sat_ext.accelerator.frozen.convolutions import Convolution, Geometry, convolution
 from sat_ext.ops import layers as kernels
-from sat_ext.runtime.frozen.convolutions import Convolution, Geometry, convolution
 
 # The CPU folds through a float32 temporary, and a large one would be paged in afresh every time.
 _FOLD_ELEMENTS = 1 << 20

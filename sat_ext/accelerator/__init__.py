@@ -1,0 +1,20 @@
+"""Takes a model's input gradients as fast as it can be done without changing them.
+
+`Accelerator` is the whole interface. It only searches: every score comes from the user's own model.
+"""
+
+from sat_ext.accelerator.accelerator import Accelerator
+from sat_ext.accelerator.capture import Replayer, Tensors, is_capturing
+from sat_ext.accelerator.networks import Network, Objective
+from sat_ext.accelerator.selection import Execution, has_fast_bfloat16
+
+__all__ = [
+    "Accelerator",
+    "Execution",
+    "Network",
+    "Objective",
+    "Replayer",
+    "Tensors",
+    "has_fast_bfloat16",
+    "is_capturing",
+]

@@ -1,0 +1,92 @@
+"""Running an attack's code on the fastest network that agrees with the user's model."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from torch import Tensor, nn
+
+from sat_ext.accelerator.capture import Replayer, Tensors
+from sat_ext.accelerator.networks import Network
+from sat_ext.accelerator.selection import Execution, Selection
+from sat_ext.runtime.model import evaluating, unwrap
+
+
+class Accelerator:
+    """Keeps an accelerated form of `model` up to date. `fast=False` runs the model itself."""
+
+    def __init__(self, model: nn.Module, fast: bool = True) -> None:
+        self.model = unwrap(model)
+        self._selection = Selection(self.model, fast)
+        self._network: Network | None = None
+        self._held: Network | None = None
+        self._replayer: Replayer
+
+    @property
+    def execution(self) -> Execution | None:
+        """How the last call ran."""
+        if self._network is None:
+            return None
+        failure = self._replayer.failure
+        reasons = (*self._selection.reasons, *([f"not captured: {failure}"] if failure else []))
+        graph = bool(self._replayer.graphs)
+        return Execution(self._network.path, self._network.dtype, graph, reasons)
+
+    def run(
+        self,
+        function: Callable[..., Tensors],
+        x: Tensor,
+        *tensors: Tensor,
+        graph: bool = True,
+        **settings: Hashable,
+    ) -> Tensors:
+        """`function(network, x, *tensors, **settings)` for the images `x`, in eval mode.
+
+        `function` leaves its arguments alone and has no effect but its result, so that it may be
+        replayed as a CUDA graph. `graph=False` says that its Python must run at every call.
+        """
+        with evaluating(self.model, x.device):
+            network = self._current(x)
+            # The model as it is may run any Python at all.
+            run = self._replayer if graph and network.path != "original" else partial(_run, network)
+            return run(x, *tensors, function=function, **settings)
+
+    def outputs(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
+        """The network's outputs: good for choosing between candidates, but not for a score."""
+        network = None
+        with ExitStack() as stack:
+            for x in batches:
+                with evaluating(self.model, x.device):
+                    network = network or stack.enter_context(self.ready(x))
+                    output = network.output(x)
+                yield output  # One at a time, since dense outputs can be huge.
+
+    @contextmanager
+    def ready(self, x: Tensor) -> Iterator[Network]:
+        """The network, which holds its weights until the outermost such block ends.
+
+        Enter it inside `evaluating`.
+        """
+        if self._held is not None:
+            yield self._held
+            return
+        self._held = self._current(x)
+        try:
+            with self._held.ready():
+                yield self._held
+        finally:
+            self._held = None
+
+    def _current(self, x: Tensor) -> Network:
+        """The network for the model as it is now."""
+        network = self._selection.network(x)
+        if network is not self._network:
+            self._network, self._replayer = network, Replayer(partial(_run, network))
+        return network
+
+
+def _run(
+    network: Network, *tensors: Tensor, function: Callable[..., Tensors], **settings: Hashable
+) -> Tensors:
+    with network.ready():
+        return function(network, *tensors, **settings)
