@@ -85,6 +85,54 @@ def heap_step_(
     heap_apply(x.to(wide), delta, sharedness, bounds=bounds, out=x_adv)
 
 
+def _polar(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's norm and direction. Dividing by its largest element keeps the squares in range."""
+    dims = list(range(1, rows.dim() + 1))
+    top = rows[..., None].abs().amax(dims, keepdim=True)[..., 0]
+    rows = rows / top.where(top != 0, 1)
+    norm = rows[..., None].square().sum(dims, keepdim=True)[..., 0].sqrt()
+    return top * norm, rows / norm.clamp(min=1)
+
+
+def l2_clip_(delta: Tensor, eps: Value, *, scale: Tensor | None = None) -> Tensor:
+    return l2_step_(delta, torch.zeros_like(delta), 0.0, eps, scale=scale)
+
+
+def l2_step_(
+    delta: Tensor, grad: Tensor, step_size: Value, eps: Value, *, scale: Tensor | None = None
+) -> Tensor:
+    if delta.numel() == 0:
+        return delta
+    z = delta.to(wide_dtype(delta, grad))
+    u = grad.nan_to_num(0.0, 0.0, 0.0).to(z.dtype)
+    if scale is not None:
+        scale = scale.to(z.dtype)
+        z = (z / scale).where(scale != 0, 0)
+        u = scale * _polar(u.where(scale != 0, 0))[1]
+    z = z + _like(step_size, z) * _polar(u)[1]
+    norm, direction = _polar(z)
+    z = z.where(norm <= _like(eps, z), _like(eps, z) * direction)
+    return delta.copy_(z if scale is None else scale * z)
+
+
+def l2_heap_step_(
+    delta: Tensor,
+    x_adv: Tensor,
+    x: Tensor,
+    grad: Tensor,
+    sharedness: int,
+    step_size: Value,
+    eps: Value,
+    *,
+    scale: Tensor | None = None,
+    bounds: Bounds = (0.0, 1.0),
+) -> None:
+    wide = wide_dtype(delta, x_adv, x, grad)
+    total = heap_sum(grad.to(wide), sharedness, skip_nonfinite=True)
+    l2_step_(delta, total, step_size, eps, scale=scale)
+    heap_apply(x.to(wide), delta, sharedness, bounds=bounds, out=x_adv)
+
+
 def capped_cross_entropy(
     logits: Tensor,
     target: Tensor,
