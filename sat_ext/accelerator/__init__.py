@@ -5,7 +5,7 @@
 
 from sat_ext.accelerator.accelerator import Accelerator
 from sat_ext.accelerator.capture import Replayer, Tensors, is_capturing
-from sat_ext.accelerator.networks import Network, Objective
+from sat_ext.accelerator.networks import Network, Objective, Reader
 from sat_ext.accelerator.selection import Execution, has_fast_bfloat16
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Execution",
     "Network",
     "Objective",
+    "Reader",
     "Replayer",
     "Tensors",
     "has_fast_bfloat16",

@@ -3,21 +3,34 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
 from sat_ext.accelerator.capture import Replayer, Tensors
-from sat_ext.accelerator.networks import Network
+from sat_ext.accelerator.networks import Network, Reader
 from sat_ext.accelerator.selection import Execution, Selection
-from sat_ext.runtime.model import evaluating, unwrap
+from sat_ext.runtime.model import evaluating, logits_of, unwrap
 
 
 class Accelerator:
-    """Keeps an accelerated form of `model` up to date. `fast=False` runs the model itself."""
+    """Keeps an accelerated form of `model` up to date. `fast=False` runs the model itself.
 
-    def __init__(self, model: nn.Module, fast: bool = True) -> None:
-        self.model = unwrap(model)
-        self._selection = Selection(self.model, fast)
+    `read` turns what the model returns into what objectives and `outputs` receive: a tensor, or
+    any nest of tensors, with one row an image.
+    """
+
+    def __init__(self, model: nn.Module, fast: bool = True, read: Reader = logits_of) -> None:
+        self.__setstate__((unwrap(model), fast, read))
+
+    def __getstate__(self) -> tuple[nn.Module, bool, Reader]:
+        """A copy leaves behind what was prepared, which points at this model's memory."""
+        return self.model, self.fast, self.read
+
+    def __setstate__(self, state: tuple[nn.Module, bool, Reader]) -> None:
+        # The model may own this object, and is then still half built: it must not be looked at.
+        self.model, self.fast, self.read = state
+        self._selection = Selection(*state)
         self._network: Network | None = None
         self._held: Network | None = None
         self._replayer: Replayer
@@ -51,7 +64,7 @@ class Accelerator:
             run = self._replayer if graph and network.path != "original" else partial(_run, network)
             return run(x, *tensors, function=function, **settings)
 
-    def outputs(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
+    def outputs(self, batches: Iterable[Tensor]) -> Iterator[Any]:
         """The network's outputs: good for choosing between candidates, but not for a score."""
         network = None
         with ExitStack() as stack:

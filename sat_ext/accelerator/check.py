@@ -1,4 +1,4 @@
-"""Holding a faster network against the model's own logits and gradient."""
+"""Holding a faster network against the model's own output and gradient."""
 
 import random
 from collections.abc import Iterator
@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from sat_ext.accelerator.fingerprint import Fingerprint
-from sat_ext.accelerator.networks import Network
+from sat_ext.accelerator.networks import Network, Reader
 
 # Relative errors. In fp32 only a few flipped ReLUs separate a right rewrite from the original.
 # In bf16 a right gradient has about 93% of its signs right, so that only catches a collapse.
@@ -22,16 +23,17 @@ class Disagreement(Exception):
 
 
 class Check:
-    """The model's own logits on a few images, and its gradient along a random direction."""
+    """The model's own output on a few images, and its gradient along a random direction."""
 
-    def __init__(self, model: nn.Module, x: Tensor) -> None:
+    def __init__(self, model: nn.Module, read: Reader, x: Tensor) -> None:
         self.model, self.x = model, x
         self.activations: list[int] = []
         """The elements of each tensor that the model keeps for its backward pass."""
         self.obstacle: str | None = None
         """Why only the model itself will do, if that is so."""
         self._direction: Tensor | None = None
-        original, draws, before = Network(model, torch.float32), host_randomness(), _state(model)
+        original = Network(model, read, torch.float32)
+        draws, before = host_randomness(), _state(model)
         with self._counting_activations():
             self._expected = self._run(original)
         if host_randomness() != draws:
@@ -45,28 +47,35 @@ class Check:
         """Set the network to `dtype`, and raise `Disagreement` if it is not right in that."""
         # One image at a time, which also shows that the images do not affect each other.
         network.dtype, network.chunk_elements = dtype, 1
-        results = zip(("logits", "gradient"), self._run(network), self._expected, strict=True)
+        results = zip(
+            ("output", "output", "gradient"), self._run(network), self._expected, strict=True
+        )
         for name, found, expected in results:
             error, size = _norms(found - expected), _norms(expected)
             if not (error <= _TOLERANCES[dtype] * size).all():
                 share = (error / size).max()
                 raise Disagreement(f"its {name} differed from the model's own by {share:.0%}")
 
-    def _run(self, network: Network) -> tuple[Tensor, Tensor]:
-        logits = []
+    def _run(self, network: Network) -> tuple[Tensor, Tensor, Tensor]:
+        """The output as one row an image, the same less each row's mean, and the gradient."""
+        rows = []
 
-        def pull(output: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+        def objective(output: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+            tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+            tensors = [t for t in tensors if t.is_floating_point() and t.ndim]
+            values = torch.cat([t.reshape(len(images), -1).float() for t in tensors], 1)
             if self._direction is None:  # A generator of its own leaves the user's seed alone.
                 generator = torch.Generator().manual_seed(0)
-                self._direction = torch.randn(output.shape, generator=generator).to(output.device)
-            values = output.detach().float()
-            logits.append(values - values.mean(1, keepdim=True))
-            return output, self._direction[images].to(output.dtype)
+                self._direction = torch.randn(values.shape, generator=generator).to(values.device)
+            rows.append(values.detach())
+            return values, self._direction[images]
 
         images = torch.arange(len(self.x), device=self.x.device)
         with without_tf32(), network.ready():
-            grad, _ = network.gradient(self.x, (images,), pull)
-        return torch.cat(logits), grad
+            grad, _ = network.gradient(self.x, (images,), objective)
+        values = torch.cat(rows)
+        # A large offset would hide the loss of the differences, which are what decides.
+        return values, values - values.mean(1, keepdim=True), grad
 
     @contextmanager
     def _counting_activations(self) -> Iterator[None]:

@@ -3,19 +3,31 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from sat_ext.accelerator.frozen import FrozenLayer, Pass, Stem, freeze
-from sat_ext.runtime.model import logits_of
 
 Objective = Callable[..., tuple[Tensor, Tensor]]
-"""From logits and per-image tensors to a function of the logits, and the loss's gradient by it."""
+"""From the output and per-image tensors to a tensor made from it, and the loss's gradient by it."""
+Reader = Callable[[Any], Any]
+"""From what a model returns to its output: a nest of tensors with one row an image."""
 
 _CAST_ONCE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
 # Picking out the live images costs about a third of a backward pass.
 _LIVE_SHARE = 0.6
+
+
+def joined(outputs: list[Any]) -> Any:
+    """The outputs of several passes as that of one. What is no tensor is taken from the first."""
+
+    def join(*parts: Any) -> Any:
+        return torch.cat(parts) if isinstance(parts[0], Tensor) and parts[0].ndim else parts[0]
+
+    return outputs[0] if len(outputs) == 1 else tree_map(join, *outputs)
 
 
 class Network:
@@ -24,8 +36,8 @@ class Network:
     path = "original"
     sums_heaps = False
 
-    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, read: Reader, dtype: torch.dtype) -> None:
+        self.module, self.read = module, read
         self.dtype = dtype
         self.chunk_elements: int | None = None
         """About how many input elements go through at once; all of them by default."""
@@ -47,26 +59,26 @@ class Network:
             self.release()
 
     def gradient(
-        self, x: Tensor, labels: tuple[Tensor, ...], pull: Objective, sharedness: int = 1
+        self, x: Tensor, labels: tuple[Tensor, ...], objective: Objective, sharedness: int = 1
     ) -> tuple[Tensor, int]:
         """The input gradient, and `group`: each row is already the sum over that many images."""
         size, group = self._chunking(x, sharedness if self.sums_heaps else 1)
         chunks = zip(*(tensor.split(size) for tensor in (x, *labels)), strict=True)
-        grads = [self._chunk_gradient(pull, group, *chunk) for chunk in chunks]
+        grads = [self._chunk_gradient(objective, group, *chunk) for chunk in chunks]
         return grads[0] if len(grads) == 1 else torch.cat(grads), group
 
     def gradient_of(
-        self, rows: Tensor, x: Tensor, labels: tuple[Tensor, ...], pull: Objective
+        self, rows: Tensor, x: Tensor, labels: tuple[Tensor, ...], objective: Objective
     ) -> Tensor:
         """The input gradient of the images `rows`, and zero for the others, which are not run."""
         grad = torch.zeros_like(x)
         if len(rows):
-            grad[rows] = self.gradient(x[rows], tuple(t[rows] for t in labels), pull)[0]
+            grad[rows] = self.gradient(x[rows], tuple(t[rows] for t in labels), objective)[0]
         return grad
 
-    def output(self, x: Tensor) -> Tensor:
+    def output(self, x: Tensor) -> Any:
         chunks = x.split(self._chunking(x, 1)[0])
-        return torch.cat([logits_of(self._forward(part, Pass(len(part), part))) for part in chunks])
+        return joined([self.read(self._forward(part, Pass(len(part), part))) for part in chunks])
 
     def _chunking(self, x: Tensor, heap: int) -> tuple[int, int]:
         """Images a chunk, about equally many in each, and a group that divides chunk and heap."""
@@ -77,16 +89,19 @@ class Network:
         chunks = math.ceil(len(x) / (limit // group * group))
         return math.ceil(len(x) / (chunks * group)) * group, group
 
-    def _chunk_gradient(self, pull: Objective, group: int, x: Tensor, *labels: Tensor) -> Tensor:
+    def _chunk_gradient(
+        self, objective: Objective, group: int, x: Tensor, *labels: Tensor
+    ) -> Tensor:
         state = Pass(len(x), x[: math.ceil(len(x) / group)].detach().requires_grad_(), group)
         with torch.enable_grad():
-            logits = logits_of(self._forward(x, state))
-            self.classes = logits.shape[1]
-            output, direction = pull(logits, *labels)
+            output = self.read(self._forward(x, state))
+            if isinstance(output, Tensor) and output.ndim > 1:
+                self.classes = output.shape[1]
+            output, direction = objective(output, *labels)
         alive = output.requires_grad
-        if alive and x.is_cpu and direction.ndim == 2:
+        if alive and x.is_cpu and direction.ndim in (1, 2) and len(direction) == len(x):
             # An image past the loss's cap has no gradient. A GPU could not tell without waiting.
-            live = direction.any(1).nonzero()[:, 0]
+            live = direction.reshape(len(x), -1).any(1).nonzero()[:, 0]
             alive = len(live) > 0
             state.live = live if len(live) <= _LIVE_SHARE * len(x) else None
         if not alive:
@@ -102,8 +117,8 @@ class Autocast(Network):
 
     path = "autocast"
 
-    def __init__(self, module: nn.Module, layout: torch.memory_format) -> None:
-        super().__init__(module, torch.float32)
+    def __init__(self, module: nn.Module, read: Reader, layout: torch.memory_format) -> None:
+        super().__init__(module, read, torch.float32)
         self._layout = layout
         self._weights = [
             (layer._parameters, name, weight)
@@ -145,8 +160,8 @@ class Frozen(Autocast):
 
     path = "frozen"
 
-    def __init__(self, module: nn.Module, x: Tensor) -> None:
-        super().__init__(freeze(module, x), torch.channels_last)
+    def __init__(self, module: nn.Module, read: Reader, x: Tensor) -> None:
+        super().__init__(freeze(module, x), read, torch.channels_last)
         self._layers = [layer for layer in self.module.children() if isinstance(layer, FrozenLayer)]
         self.sums_heaps = any(isinstance(layer, Stem) for layer in self._layers)
 

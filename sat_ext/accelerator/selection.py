@@ -13,8 +13,8 @@ from sat_ext.accelerator.check import Check, Disagreement
 from sat_ext.accelerator.chunks import plan_chunks
 from sat_ext.accelerator.copies import awakened, private_copy
 from sat_ext.accelerator.fingerprint import Fingerprint, has_hooks
-from sat_ext.accelerator.networks import Autocast, Frozen, Network
-from sat_ext.runtime.model import placement
+from sat_ext.accelerator.networks import Autocast, Frozen, Network, Reader
+from sat_ext.runtime.model import logits_of, placement
 
 _RESTLESS_CALLS = 4
 # An untrained deep network can be too chaotic to pass a check that it passes later.
@@ -41,8 +41,8 @@ class Execution:
 class Selection:
     """Keeps a `Network` for a model, and makes a new one whenever the model has changed."""
 
-    def __init__(self, model: nn.Module, fast: bool) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, fast: bool, read: Reader = logits_of) -> None:
+        self.model, self._read = model, read
         self.reasons: list[str] = []
         self._fast = fast
         self._key: Any = None
@@ -72,7 +72,7 @@ class Selection:
 
     def _original(self, x: Tensor, *reasons: str) -> Network:
         self.reasons = list(reasons)
-        return Network(self.model, placement(self.model, x)[1])
+        return Network(self.model, self._read, placement(self.model, x)[1])
 
     def _choose(self, x: Tensor) -> Network:
         if has_hooks(self.model):
@@ -83,11 +83,11 @@ class Selection:
             return self._original(x, f"there is no fast path for {x.device.type}")
         pair = torch.cat([x[:1], x[-1:].flip(-1)]).float().contiguous()
         try:
-            check = Check(self.model, pair)
+            check = Check(self.model, self._read, pair)
             if check.obstacle:
                 return self._original(x, check.obstacle)
             awake = awakened(self.model)
-            checks = [check] if awake is None else [Check(awake, pair), check]
+            checks = [check] if awake is None else [Check(awake, self._read, pair), check]
         except Exception as error:
             # A fault of the model's own will be raised again when it runs.
             return self._original(x, f"the model fails on two images: {_brief(error)}")
@@ -102,7 +102,7 @@ class Selection:
 
     def _first_to_pass(self, checks: list[Check]) -> Network | None:
         """Built for the model of the last check."""
-        candidates: dict[str, Callable[[nn.Module], Network]] = {
+        candidates: dict[str, Callable[[nn.Module, Reader], Network]] = {
             "not frozen": partial(Frozen, x=checks[0].x),
             "not channels-last": partial(Autocast, layout=torch.channels_last),
             "not under autocast": partial(Autocast, layout=torch.contiguous_format),
@@ -110,7 +110,7 @@ class Selection:
         for failure, build in candidates.items():
             try:
                 for check in checks:
-                    network = build(private_copy(check.model))
+                    network = build(private_copy(check.model), self._read)
                     check.require(network, torch.float32)
                 return network
             except Exception as error:  # Anything may go wrong in someone else's `forward`.

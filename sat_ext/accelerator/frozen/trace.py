@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from sat_ext.runtime.model import logits_of
-
 _NO_OPS = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _OUT_OF_PLACE: dict[Any, Any] = {
     operator.iadd: operator.add,
@@ -30,7 +28,7 @@ def trace(model: nn.Module, x: Tensor) -> fx.GraphModule:
     with torch.enable_grad():
         traced = fx.GraphModule(root, _Tracer(x).trace(root))
     with torch.no_grad():
-        logits_of(_Recorder(traced).run(x.clone()))
+        _Recorder(traced).run(x.clone())
     for node in traced.graph.nodes:
         if node.op == "call_module":
             continue
