@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sat_ext.data.on_disk import decode_all
 from sat_ext.data.splits import Augment, Split, TensorSplit
+from sat_ext.data.transfer import fits_on, upload
 from sat_ext.data.workers import read_ahead
 
 
@@ -107,8 +108,7 @@ class Loader:
     def _make_resident(self) -> tuple[Tensor, Tensor] | None:
         split = self.split
         if self.device.type == "cuda":
-            free, _ = torch.cuda.mem_get_info(self.device)
-            if split.nbytes > free // 4:
+            if not fits_on(self.device, split.nbytes):
                 return None
             if not isinstance(split, TensorSplit):
                 split = decode_all(split, self.device, self.workers)
@@ -118,9 +118,7 @@ class Loader:
         return images.to(self.device), split.labels.to(self.device)
 
     def _upload(self, tensor: Tensor) -> Tensor:
-        if self.device.type == "cuda":  # Only a copy from pinned memory leaves the host free.
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        return upload(tensor, self.device)
 
 
 def _shifted(length: int, shift: int) -> Tensor:

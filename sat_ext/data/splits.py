@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -11,6 +12,11 @@ from sat_ext.ops.arguments import VOID_LABEL
 
 VOID = VOID_LABEL
 """The dense label of a pixel that belongs to no class."""
+
+
+def as_pixels(stored: Tensor) -> Tensor:
+    """Images as a `Split` stores them, as fp32 in [0, 1]."""
+    return stored / 255 if stored.dtype == torch.uint8 else stored
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,12 @@ class Split(Dataset[tuple[Tensor, Tensor]], ABC):
         """The examples at `indices`, in that order."""
 
     def spread(self, count: int) -> "Split":
-        """At most `count` examples, evenly through the split, which may be sorted by class."""
-        count = min(count, len(self))
-        return self.subset(torch.arange(count) * len(self) // count)
+        """A random sample of at most `count` examples, in their order and the same every time.
+
+        Every n-th example would not do: labels that cycle with that period would lose classes.
+        """
+        drawn = np.random.RandomState(0).permutation(len(self))[:count]
+        return self.subset(torch.from_numpy(np.sort(drawn)))
 
     @property
     def nbytes(self) -> int:
