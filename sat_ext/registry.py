@@ -45,3 +45,17 @@ METHODS = Registry(
         "deepfool": "deepfool:DeepFool",
     },
 )
+
+DEFENSES = Registry(
+    "defense",
+    "training",
+    {
+        "none": "defenses:Defense",
+        "shared": "defenses:Shared",
+        "adversarial": "defenses:Shared",
+        "warm": "defenses:Warm",
+        "fixed-pool": "defenses:Pool",
+        "fictitious-play": "defenses:Pool",
+        "free": "defenses:Free",
+    },
+)

@@ -65,13 +65,13 @@ def test_from_a_folder_to_a_hardened_model(command, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("options", "status", "message"),
     [
-        ("--eps 8", 2, "write 8/255"),
+        ("--eps 8", 1, "write 8/255"),
         ("--eps 8/0", 2, "--eps"),
         ("--defence none", 2, "--defense"),
         ("--defense best", 2, "fictitious-play"),
         ("--size 3x", 2, "HEIGHTxWIDTH"),
         ("--mean a,b", 2, "--mean"),
-        ("--sigma 7", 1, "sigma must be between 0 and 1"),
+        ("--sigma 7", 1, "sigma must be less than or equal to 1"),
         ("--sharedness 64", 1, "more than a batch of 8"),
         ("--model resnet2", 1, "did you mean resnet20"),
         ("--data nowhere", 1, "nowhere: no such file"),

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from sat_ext.accelerator import has_fast_bfloat16
 from sat_ext.accelerator.check import host_randomness
 from sat_ext.runtime.model import fit_to_labels, logits_of
-from sat_ext.training.settings import PrecisionName
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ def autocast(device: torch.device, bf16: bool) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False)
 
 
-def probe(model: nn.Module, x: Tensor, y: Tensor, classes: int, precision: PrecisionName) -> Mode:
+def probe(model: nn.Module, x: Tensor, y: Tensor, classes: int, precision: str) -> Mode:
     """The fastest mode in which a copy of `model` gets through a pass over the images `x`."""
     trained = [p for p in model.parameters() if p.requires_grad]
     if not trained or any(p.dtype != torch.float32 for p in trained):

@@ -1,25 +1,19 @@
-"""Everything that decides the weights a run ends with. It imports no torch, for `--help`."""
+"""Everything that decides the weights a run ends with.
+
+The command line builds its options from these fields, so only their use imports torch or pydantic.
+"""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from itertools import pairwise
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
-DefenseName = Literal[
-    "none", "shared", "adversarial", "warm", "fixed-pool", "fictitious-play", "free"
-]
-OptimizerName = Literal["sgd", "adam"]
-ScheduleName = Literal["triangular", "step"]
-PrecisionName = Literal["auto", "bf16", "fp32"]
+from sat_ext.registry import DEFENSES, NORMS
 
-_CHOICES = {
-    "defense": DefenseName,
-    "optimizer": OptimizerName,
-    "schedule": ScheduleName,
-    "precision": PrecisionName,
-}
-_WHOLE_FROM_ONE = (
-    *("sharedness", "steps", "epochs", "batch_size"),
+RADII = ("eps", "step_size")
+DEFENSE_SETTINGS = (
+    *("norm", "eps", "sharedness", "sigma", "beta", "steps", "step_size"),
     *("pool_size", "pool_images", "pool_epochs", "pool_passes"),
 )
 # The supplement's A.3 for the two baselines; Shafahi et al. perturb every image.
@@ -43,16 +37,16 @@ _RISING_SHARE = 0.2
 
 
 def parse_radius(text: str) -> float:
-    """A radius in pixel units, from `8/255` or `0.031`."""
+    """A radius in pixel units, from `8/255` or `0.031`. How large it may be depends on the norm."""
     top, slash, bottom = str(text).partition("/")
     try:
-        value = float(top) / (float(bottom) if slash else 1)
+        return float(top) / (float(bottom) if slash else 1)
     except (ValueError, ZeroDivisionError):
         raise ValueError(f"{text} is not a number or a fraction such as 8/255") from None
-    if not 0 <= value <= 1:
-        hint = f": for grey levels write {text}/255" if not slash and 1 < value <= 255 else ""
-        raise ValueError(f"{text} is outside the pixel range [0, 1]{hint}")
-    return value
+
+
+def _setting(description: str, default: Any = None, **limits: Any) -> Any:
+    return field(default=default, metadata={"description": description, **limits})
 
 
 @dataclass(frozen=True)
@@ -62,80 +56,54 @@ class Settings:
     docs/training.md lists those defaults. Radii are in pixel units.
     """
 
-    defense: DefenseName = "shared"
-    eps: float | None = None
-    sharedness: int | None = None
-    """Images of the global batch that share a perturbation."""
-    sigma: float | None = None
-    """The weight of the perturbed images' loss; for `warm`, their share of the batch."""
-    steps: int | None = None
-    """Of the adversary."""
-    step_size: float | None = None
-    """Of the adversary: `2 * eps / steps` unless given, and for `warm` `eps / 2`."""
-    pool_size: int | None = None
-    """Perturbations that a baseline computes at a time, or that `warm` keeps: two a class."""
-    pool_images: int | None = None
-    """Training images to which each of them is fitted."""
-    pool_epochs: int | None = None
-    """Epochs from one such round to the next."""
-    pool_passes: int = 5
-    """The most passes that DeepFool makes over those images."""
+    defense: str = _setting(f"One of {', '.join(DEFENSES)}.", "shared")
+    eps: float | None = _setting("The radius of the perturbations; for shared, 14/255.", ge=0)
+    sharedness: int | None = _setting("How many images share a perturbation; for shared, 64.", ge=1)
+    sigma: float | None = _setting("The perturbed images' weight; for shared, 0.7.", ge=0, le=1)
+    steps: int | None = _setting("How many steps the adversary takes; for shared, 4.", ge=1)
+    step_size: float | None = _setting("The size of each step; for shared, 2 eps / steps.", ge=0)
+    pool_size: int | None = _setting("How many perturbations a round makes, or warm keeps.", ge=1)
+    pool_images: int | None = _setting("How many images each perturbation is fitted to.", ge=1)
+    pool_epochs: int | None = _setting("How many epochs a round of a pool lasts.", ge=1)
+    pool_passes: int = _setting("The most passes that DeepFool makes over its images.", 5, ge=1)
 
-    epochs: int | None = None
-    batch_size: int | None = None
-    """Over all ranks."""
-    optimizer: OptimizerName = "sgd"
-    lr: float | None = None
-    """The schedule's highest learning rate."""
-    schedule: ScheduleName = "triangular"
-    milestones: tuple[int, ...] = ()
-    """Epochs after which the `step` schedule divides the rate by ten."""
-    momentum: float = 0.9
-    weight_decay: float = 5e-4
-    label_smoothing: float = 0.1
-    fine_tune: bool | None = None
-    """Whether the weights are worth keeping, which lowers the default `lr` and `epochs`."""
-    shift: int | None = None
-    flip: bool | None = None
-    precision: PrecisionName = "auto"
-    fast: bool = True
-    """False runs the model as it is: the adversary does not rewrite it, and no graph replays it."""
-    seed: int = 0
+    epochs: int | None = _setting("How many epochs to train; 24, or 14 when fine-tuning.", ge=1)
+    batch_size: int | None = _setting("Images a step over all GPUs; 128, or 8 with masks.", ge=1)
+    optimizer: Literal["sgd", "adam"] = _setting("SGD with Nesterov momentum, or AdamW.", "sgd")
+    lr: float | None = _setting("The peak learning rate; for SGD 0.15, or 0.03 to fine-tune.", gt=0)
+    schedule: Literal["triangular", "step"] = _setting("How the learning rate moves.", "triangular")
+    milestones: tuple[int, ...] = _setting("The epochs after which `step` divides it by 10.", ())
+    momentum: float = _setting("The momentum of SGD, or the first beta of Adam.", 0.9, ge=0, lt=1)
+    weight_decay: float = _setting("The decay of all weights but biases and norms.", 5e-4, ge=0)
+    label_smoothing: float = _setting("The label smoothing of the training loss.", 0.1, ge=0, le=1)
+    fine_tune: bool | None = _setting("Use the gentler lr and epochs; on if weights are loaded.")
+    shift: int | None = _setting("Shift each image by up to this many pixels.", ge=0)
+    flip: bool | None = _setting("Mirror half of the images.")
+    precision: Literal["auto", "bf16", "fp32"] = _setting("The training pass's precision.", "auto")
+    fast: bool = _setting("Attack an accelerated model, and replay CUDA graphs.", True)
+    seed: int = _setting("The seed of everything random.", 0, ge=0, lt=2**63)
+    norm: str = _setting(f"The norm in which eps is measured: {' or '.join(NORMS)}.", "linf")
+    beta: float | None = _setting("The weight of the KL divergence in trades; 6.", ge=0)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "milestones", tuple(self.milestones))  # TOML gives a list.
-        for name, choices in _CHOICES.items():
-            known = get_args(choices)
-            self._require(name, getattr(self, name) in known, f"one of {', '.join(known)}")
-        for name in _WHOLE_FROM_ONE:
-            self._require_number(name, int, 1, math.inf, "a whole number of at least 1")
-        for name in ("shift", "seed"):
-            self._require_number(name, int, 0, 2**63 - 1, "a whole number of at least 0")
-        for name in ("eps", "step_size"):
-            self._require_number(name, float, 0, 1, "in [0, 1], such as 8/255 for 8 grey levels")
-        for name in ("sigma", "label_smoothing"):
-            self._require_number(name, float, 0, 1, "between 0 and 1")
-        self._require_number("momentum", float, 0, 1 - 1e-9, "at least 0 and below 1")
-        self._require_number("weight_decay", float, 0, 1e30, "zero or positive")
-        self._require_number("lr", float, 1e-30, 1e30, "positive")
-        for name in ("fine_tune", "flip", "fast"):
-            self._require(name, isinstance(getattr(self, name), bool | None), "true or false")
-        rising = all(type(b) is int and a < b for a, b in pairwise((0, *self.milestones)))
-        self._require("milestones", rising, "rising epoch numbers")
+        if isinstance(self.milestones, list):  # As TOML and JSON give them.
+            object.__setattr__(self, "milestones", tuple(self.milestones))
+        try:
+            _schema()(**vars(self))
+        except ValueError as invalid:
+            error = invalid.errors()[0]  # type: ignore[attr-defined]
+            wanted = error["msg"].replace("Input should", f"{error['loc'][0]} must")
+            raise ValueError(f"{wanted}, not {error['input']!r}") from None
+        for name in RADII:
+            if self.norm == "linf" and (size := getattr(self, name) or 0) > 1:
+                hint = f"for grey levels write {size:g}/255"
+                raise ValueError(f"{name} must be at most 1, such as 8/255: {hint}")
+        if any(a >= b for a, b in pairwise((0, *self.milestones))):
+            raise ValueError(f"milestones must be rising epoch numbers, not {self.milestones}")
         if self.milestones and self.schedule != "step":
             raise ValueError(f"milestones belong to the step schedule, not to {self.schedule}")
-        if self.defense == "adversarial":
-            self._require("sharedness", self.sharedness in (None, 1), "1 for this defense")
-
-    def _require(self, name: str, holds: bool, what: str) -> None:
-        if not holds:
-            raise ValueError(f"{name} must be {what}, not {getattr(self, name)!r}")
-
-    def _require_number(self, name: str, kind: type, low: float, high: float, what: str) -> None:
-        value = getattr(self, name)
-        if value is not None or getattr(Settings, name) is not None:
-            numeric = isinstance(value, int | kind) and not isinstance(value, bool)
-            self._require(name, numeric and low <= value <= high, what)
+        if self.defense == "adversarial" and self.sharedness not in (None, 1):
+            raise ValueError(f"sharedness must be 1 for this defense, not {self.sharedness}")
 
     def resolved(self, *, dense: bool, trained: bool, shift: int, flip: bool) -> "Settings":
         """With the defaults for this data and model filled in."""
@@ -163,13 +131,35 @@ class Settings:
             )
         return filled
 
+    @property
+    def round_epochs(self) -> int | None:
+        """The epochs after each of which the model counts as finished, if the run has rounds."""
+        return self.pool_epochs if self.defense == "fixed-pool" else None
+
     def learning_rate(self, epoch: float) -> float:
         """The rate of resolved settings after `epoch` epochs, which need not be whole."""
         assert self.lr is not None and self.epochs is not None
         if self.schedule == "step":
             return self.lr / 10 ** sum(epoch >= milestone for milestone in self.milestones)
-        # Each round of the fixed pool ends in a model that is scored, so each has its own cycle.
-        length = (self.pool_epochs if self.defense == "fixed-pool" else None) or self.epochs
+        # Each round ends in a model that is scored, so each has its own cycle.
+        length = self.round_epochs or self.epochs
         start = epoch - epoch % length
         position = (epoch - start) / min(length, self.epochs - start)
         return self.lr * min(position / _RISING_SHARE, (1 - position) / (1 - _RISING_SHARE))
+
+
+def annotations() -> dict[str, Any]:
+    """Each setting's type, with the registry's names as the choices of `defense` and `norm`."""
+    choices: Any = Literal
+    named = {"defense": choices[tuple(DEFENSES)], "norm": choices[tuple(NORMS)]}
+    return {setting.name: named.get(setting.name, setting.type) for setting in fields(Settings)}
+
+
+@cache
+def _schema() -> Any:
+    from pydantic import ConfigDict, Field, create_model
+
+    kinds = annotations()
+    typed: Any = {f.name: (kinds[f.name], Field(**f.metadata)) for f in fields(Settings)}
+    config = ConfigDict(strict=True, allow_inf_nan=False)
+    return create_model("Settings", __config__=config, **typed)
