@@ -89,7 +89,7 @@ void check_all() {
   const Index all_sizes[] = {{2, 3, 5, 7},   {2, 8, 4, 5},   {1, 16, 3, 4}, {1, 64, 3, 3},
                              {1, 1, 3, 300}, {1, 24, 3, 90}, {0, 8, 4, 4}};
   for (const Index& sizes : all_sizes) {
-    for (const DType dtype : {f32, bf16}) {
+    for (const DType dtype : {f32, bf16, f16}) {
       std::ostringstream name;
       name << Shape(sizes) << ", dtype " << int(dtype);
       on_every_backend(name.str(), [&] {

@@ -38,8 +38,8 @@ void* like_out(const View& view, const View& out) {
 }
 
 LayerPlan make_plan(LayerOp op, const View& out) {
-  require(out.dtype == DType::f32 || out.dtype == DType::bf16,
-          "the layer ops take float32 or bfloat16");
+  require(is_float(out.dtype) && out.dtype != DType::f64,
+          "the layer ops take float32, bfloat16 or float16");
   require_batch(out, out.dtype);
   return {.op = op,
           .dtype = out.dtype,

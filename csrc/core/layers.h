@@ -174,7 +174,9 @@ void with_typed_body(const LayerPlan& plan, F f) {
 template <int... kBytes, class F>
 void with_body(const LayerPlan& plan, F f) {
   if (plan.dtype == DType::f32) return with_typed_body<float, kBytes..., 4>(plan, f);
-  with_typed_body<BFloat16, kBytes..., 2>(plan, f);
+  if (plan.dtype == DType::bf16) return with_typed_body<BFloat16, kBytes..., 2>(plan, f);
+  // Only GPUs attack in float16, so a CPU's wider packs would not repay their compile time.
+  with_typed_body<Half, 16, 2>(plan, f);
 }
 
 // Size, stride and padding, each as (down, across).

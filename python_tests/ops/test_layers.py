@@ -16,7 +16,7 @@ EXACT = {"rtol": 0, "atol": 0, "equal_nan": True}
 shapes = st.tuples(
     st.integers(0, 3), st.sampled_from([1, 3, 4, 8, 16, 24, 64]), *[st.integers(1, 9)] * 2
 )
-dtypes = st.sampled_from([torch.float32, torch.bfloat16])
+dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 windows = st.integers(1, 4).flatmap(
     lambda size: st.tuples(st.just(size), st.integers(1, 3), st.integers(0, size // 2))
 )
@@ -77,7 +77,7 @@ def test_a_nan_wins_its_window_and_a_masked_one_is_dropped(device):
         (lambda x: layers.relu_backward(x, x.contiguous()), "grad must be dense and channels-last"),
         (lambda x: layers.relu_backward(x, x[:1]), "grad has shape"),
         (lambda x: layers.relu_backward(x, x.bfloat16()), "grad must have the dtype"),
-        (lambda x: layers.relu_backward(x.half(), x.half()), "float32 or bfloat16"),
+        (lambda x: layers.relu_backward(x.double(), x.double()), "float32, bfloat16 or float16"),
         (lambda x: layers.scale_relu(x, torch.ones(2), torch.ones(3)), "each of 3 channels"),
         (lambda x: layers.relu_max_pool(x, ((21, 2), (1, 1), (0, 0))), "too small"),
         (lambda x: layers.relu_max_pool(x, ((16, 2), (1, 1), (0, 0))), "from 1 to 15"),

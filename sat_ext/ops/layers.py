@@ -1,7 +1,7 @@
 """The passes of a frozen model that convolution libraries leave behind.
 
-They serve `sat_ext.runtime`: batches are [N, C, H, W], dense, channels-last, and float32 or
-bfloat16, and none of the ops takes part in autograd.
+They serve `sat_ext.accelerator`: batches are [N, C, H, W], dense, channels-last, and float32,
+bfloat16 or float16, and none of the ops takes part in autograd.
 """
 
 from collections.abc import Sequence

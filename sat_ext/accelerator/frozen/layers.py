@@ -191,10 +191,13 @@ class Stem(FusedConv):
         return torch.addcmul(self.offset, x, self.slope, out=out)
 
     def pull(self, grad: Tensor, image: Sequence[int], state: Pass) -> Tensor:
+        slope = self.slope
         if state.group > 1:
-            grad = self.laid_out(ops.heap_sum(grad, state.group, skip_nonfinite=True))
-        grad = super().pull(grad, image, state)
-        return torch.mul(grad, self.slope, out=torch.empty_like(state.source))
+            grad = ops.heap_sum(grad, state.group, skip_nonfinite=True)
+            if self.dtype == torch.float16:  # The sum could overflow, but the mean cannot.
+                grad, slope = grad / state.group, slope * state.group
+        grad = super().pull(self.laid_out(grad), image, state)
+        return torch.mul(grad, slope, out=torch.empty_like(state.source))
 
 
 class _Convolve(torch.autograd.Function):

@@ -1,0 +1,49 @@
+"""The frozen model's layers in every precision, and when cuDNN refuses to fuse one."""
+
+import pytest
+import torch
+from torch import nn
+from torchvision import models
+
+from sat_ext.accelerator.check import without_tf32
+from sat_ext.accelerator.copies import private_copy
+from sat_ext.accelerator.networks import Frozen
+
+
+@pytest.fixture(autouse=True)
+def _exact_arithmetic():
+    with without_tf32():
+        yield
+
+
+def frozen(model, x, dtype=torch.float32):
+    network = Frozen(private_copy(model), lambda output: output, x)
+    network.dtype = dtype
+    return network
+
+
+def error_of(network, model, x, direction, sharedness=1):
+    """The relative error of the network's input gradient, against autograd on the model."""
+    leaf = x.clone().requires_grad_()
+    (expected,) = torch.autograd.grad(model(leaf), leaf, direction)
+    with network.ready():
+        grad, group = network.gradient(x, (direction,), lambda *both: both, sharedness)
+    expected = torch.stack([heap.sum(0) for heap in expected.split(group)])
+    return ((grad - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float16, 0.1), (torch.bfloat16, 0.3)], ids=str)
+def test_every_kind_of_layer_runs_in_half_precision(device, dtype, limit):
+    model = models.ResNet(models.resnet.BasicBlock, [1] * 4, 5)
+    model.layer3 = nn.Sequential(nn.BatchNorm2d(128), nn.ReLU(), nn.Conv2d(128, 16, 1))
+    model.layer4, model.fc = nn.Identity(), nn.Linear(16, 5)
+    model, x = model.to(device).eval(), torch.rand(4, 3, 16, 16, device=device)
+    direction = torch.randn(4, 5, device=device)
+    assert 0 < error_of(frozen(model, x, dtype), model, x, direction, sharedness=2) < limit
+
+
+def test_a_heap_whose_sum_overflows_float16_has_its_gradient(device):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1)).to(device).eval()
+    x = torch.rand(64, 3, 2, 2, device=device)
+    direction = torch.full((64, 8, 2, 2), 4096.0, device=device)
+    assert error_of(frozen(model, x, torch.float16), model, x, direction, sharedness=64) < 0.01
