@@ -1,17 +1,15 @@
 """`examples.safetensors`: the pictures of a report, so that it needs neither model nor data."""
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
-from sat_ext.files import write_file
+from sat_ext.records.tensors import TensorFormat
 
 EXAMPLES_FILE = "examples.safetensors"
-_METADATA = {"format": "sat_ext.examples", "version": "1"}
+_FORMAT = TensorFormat("examples", library="numpy")
 
 
 @dataclass(frozen=True)
@@ -35,16 +33,8 @@ class Examples:
     """[1], or a scene [H, W]."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        arrays = {field.name: getattr(self, field.name) for field in fields(self)}
-        present = {name: np.ascontiguousarray(a) for name, a in arrays.items() if a is not None}
-        write_file(path, save(present, _METADATA))
+        _FORMAT.write(path, {name: a for name, a in vars(self).items() if a is not None}, {})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Examples":
-        try:
-            with safe_open(os.fspath(path), "np") as file:
-                if file.metadata() != _METADATA:
-                    raise ValueError(f"{path} is marked {file.metadata()}, not {_METADATA}")
-                return cls(**{name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
-        except SafetensorError as error:
-            raise ValueError(f"{path} is damaged or is no safetensors file: {error}") from error
+        return cls(**_FORMAT.read(path)[0])

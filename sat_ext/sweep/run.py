@@ -170,7 +170,10 @@ class Sweep:
         if not (folder / RESULTS_FILE).exists():
             return None
         found = read_results(folder)
-        old, new = found.get("identity", {}), self._identity(name, attack)["identity"]
+        old, new = (
+            {"norm": "linf", "starting norm": "linf"} | found.get("identity", {}),
+            self._identity(name, attack)["identity"],
+        )
         if differing := [key for key in new if old.get(key) != new[key]]:
             key = differing[0]
             raise FileExistsError(

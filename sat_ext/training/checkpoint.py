@@ -103,7 +103,9 @@ class RunFolder:
         state: dict[str, Tensor] = {}
         if path.exists():
             identity, position, state = _read_checkpoint(path)
-            if differing := [k for k, v in self._identity.items() if identity.get(k) != v]:
+            if differing := [
+                k for k, v in self._identity.items() if ({"norm": "linf"} | identity).get(k) != v
+            ]:
                 key = differing[0]
                 values = f": {identity.get(key)}, not {self._identity[key]}" * (" " not in key)
                 raise FileExistsError(

@@ -1,0 +1,1 @@
+"""What the package stores, with each format's version and migrations. Nothing here needs torch."""
