@@ -7,6 +7,7 @@ from torchvision import models
 
 from sat_ext.accelerator.check import without_tf32
 from sat_ext.accelerator.copies import private_copy
+from sat_ext.accelerator.frozen import unfused
 from sat_ext.accelerator.networks import Frozen
 
 
@@ -47,3 +48,68 @@ def test_a_heap_whose_sum_overflows_float16_has_its_gradient(device):
     x = torch.rand(64, 3, 2, 2, device=device)
     direction = torch.full((64, 8, 2, 2), 4096.0, device=device)
     assert error_of(frozen(model, x, torch.float16), model, x, direction, sharedness=64) < 0.01
+
+
+NO_ENGINE = "GET was unable to find an engine to execute this computation"
+
+
+def refuse(monkeypatch, function, when, error=None):
+    """Makes one of cuDNN's fused calls fail for some inputs. Returns whether each call failed."""
+    real, failures = getattr(torch, function), []
+
+    def call(x, *rest):
+        failures.append(when(x))
+        if failures[-1]:
+            raise error or RuntimeError(NO_ENGINE)
+        return real(x, *rest)
+
+    monkeypatch.setattr(torch, function, call)
+    return failures
+
+
+def small_resnet():
+    """A model whose convolutions `0`, `2.conv1` and `2.conv2` can be fused, with some data."""
+    block = models.resnet.BasicBlock(8, 8)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), block, *head).cuda().eval()
+    return model, torch.rand(4, 3, 8, 8).cuda(), torch.randn(4, 5).cuda()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("function", "channels", "name", "calls"),
+    [
+        ("cudnn_convolution_relu", 3, "0", [True, False, False]),
+        ("cudnn_convolution_add_relu", 8, "2.conv2", [True]),
+    ],
+)
+def test_a_refused_layer_falls_back_alone_and_is_not_tried_again(
+    monkeypatch, function, channels, name, calls
+):
+    model, x, direction = small_resnet()
+    network = frozen(model, x)
+    failures = refuse(monkeypatch, function, lambda x: x.shape[1] == channels)
+    for _ in range(2):
+        assert error_of(network, model, x, direction) < 1e-4
+    assert failures == calls
+    layers = list(network.module.children())
+    assert unfused(layers, torch.float32) == [f"cuDNN cannot fuse {name}: {NO_ENGINE}"]
+    assert unfused(layers, torch.float16) == []
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    ],
+)
+def test_running_out_of_memory_is_no_refusal(monkeypatch, error):
+    model, x, direction = small_resnet()
+    network = frozen(model, x)
+    failures = refuse(monkeypatch, "cudnn_convolution_add_relu", lambda x: len(x) > 2, error)
+    with pytest.raises(type(error), match=str(error)):
+        error_of(network, model, x, direction)
+    assert error_of(network, model, x[:2], direction[:2]) < 1e-4
+    assert failures == [True, False]

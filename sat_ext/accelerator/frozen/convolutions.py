@@ -49,17 +49,40 @@ class Convolution:
         )
 
 
+Refusals = dict[torch.dtype, str]
+"""The dtypes in which cuDNN cannot fuse one layer, each with cuDNN's message."""
+
+
 class Cudnn(Convolution):
-    """Bias, residual and ReLU in the convolution's own kernel."""
+    """Bias, residual and ReLU in the convolution's own kernel, unless cuDNN has no such kernel.
+
+    That depends on the card, the dtype and the size of the batch, so any call may find it out.
+    """
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, geometry: Geometry, refusals: Refusals
+    ) -> None:
+        super().__init__(weight, bias, geometry)
+        self.refusals = refusals
 
     def forward(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
-        if not relu:
+        if not relu or x.dtype in self.refusals:
             return super().forward(x, residual, relu)
         g = self.geometry
         rest = (self.bias, g.stride, g.padding, g.dilation, g.groups)
-        if residual is None:
-            return torch.cudnn_convolution_relu(x, self.weight, *rest)
-        return torch.cudnn_convolution_add_relu(x, self.weight, residual, 1, *rest)
+        try:
+            if residual is None:
+                return torch.cudnn_convolution_relu(x, self.weight, *rest)
+            return torch.cudnn_convolution_add_relu(x, self.weight, residual, 1, *rest)
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except RuntimeError as error:
+            if "_ALLOC" in str(error):  # This is cuDNN's own way to run out of memory.
+                raise
+            message = str(error).partition("\n")[0]
+        y = super().forward(x, residual, relu)
+        self.refusals[x.dtype] = message  # Only now is it known that fusing was the trouble.
+        return y
 
 
 class OneDnn(Convolution):
@@ -110,12 +133,17 @@ class OneDnn(Convolution):
         )
 
 
-def convolution(weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Convolution:
+def convolution(
+    weight: Tensor, bias: Tensor | None, geometry: Geometry, refusals: Refusals
+) -> Convolution:
     cudnn, onednn = torch.backends.cudnn, torch.backends.mkldnn
     # Not `cudnn.is_acceptable`, which refuses bfloat16. Grouped convolutions stay with `conv2d`,
     # since PyTorch's own depthwise kernels are not reached through cuDNN's fused entry points.
     if weight.is_cuda and cudnn.is_available() and cudnn.enabled and geometry.groups == 1:
-        return Cudnn(weight, bias, geometry)
+        return Cudnn(weight, bias, geometry, refusals)
     if weight.is_cpu and onednn.is_available() and onednn.enabled:
-        return OneDnn(weight, bias, geometry)
+        # On a processor without the instructions for a dtype, oneDNN refuses it.
+        has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported
+        if weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bfloat16()):
+            return OneDnn(weight, bias, geometry)
     return Convolution(weight, bias, geometry)

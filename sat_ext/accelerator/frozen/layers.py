@@ -1,6 +1,6 @@
 """The fused layers of a frozen model. Their backward passes give input gradients only."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sat_ext import ops
-from sat_ext.accelerator.frozen.convolutions import Convolution, Geometry, convolution
+from sat_ext.accelerator.frozen.convolutions import Convolution, Geometry, Refusals, convolution
 from sat_ext.ops import layers as kernels
 
 # The CPU folds through a float32 temporary, and a large one would be paged in afresh every time.
@@ -109,8 +109,10 @@ class FusedConv(FrozenLayer):
 
     kernel: Convolution
 
-    def __init__(self, conv: nn.Conv2d) -> None:
+    def __init__(self, conv: nn.Conv2d, name: str) -> None:
         super().__init__()
+        self.name = name
+        self.refusals: Refusals = {}
         assert not isinstance(conv.padding, str)
         size = conv.weight.shape[2:]
         self.geometry = Geometry(size, conv.stride, conv.padding, conv.dilation, conv.groups)
@@ -127,7 +129,8 @@ class FusedConv(FrozenLayer):
         if self.shortcut is not None and (lent := self.shortcut._fold()[1]) is not None:
             bias = lent if bias is None else bias + lent
         bias = None if bias is None or self.is_shortcut else bias.to(dtype)
-        self.kernel = convolution(_scaled(self.tensors[0], scale, dtype), bias, self.geometry)
+        weight = _scaled(self.tensors[0], scale, dtype)
+        self.kernel = convolution(weight, bias, self.geometry, self.refusals)
 
     def release(self) -> None:
         vars(self).pop("kernel", None)
@@ -170,8 +173,8 @@ class Stem(FusedConv):
     That pass ends in three channels, which libraries run poorly; it shrinks by the heap's size.
     """
 
-    def __init__(self, conv: nn.Conv2d, affine: nn.Module) -> None:
-        super().__init__(conv)
+    def __init__(self, conv: nn.Conv2d, name: str, affine: nn.Module) -> None:
+        super().__init__(conv, name)
         self.affine = affine
         self.channels = conv.in_channels
 
@@ -198,6 +201,14 @@ class Stem(FusedConv):
                 grad, slope = grad / state.group, slope * state.group
         grad = super().pull(self.laid_out(grad), image, state)
         return torch.mul(grad, slope, out=torch.empty_like(state.source))
+
+
+def unfused(layers: Iterable[FrozenLayer], dtype: torch.dtype) -> list[str]:
+    """A sentence that names the layers which cuDNN has refused to fuse in `dtype`, if it has."""
+    refused = [conv for conv in layers if isinstance(conv, FusedConv) and dtype in conv.refusals]
+    names = ", ".join(conv.name for conv in refused[:3])
+    names += f" and {len(refused) - 3} more" * (len(refused) > 3)
+    return [f"cuDNN cannot fuse {names}: {refused[0].refusals[dtype]}"] if refused else []
 
 
 class _Convolve(torch.autograd.Function):

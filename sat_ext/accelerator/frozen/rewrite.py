@@ -47,10 +47,11 @@ class _Rewriter:
 
     def _fuse(self, conv: fx.Node, steps: list[fx.Node] | None) -> fx.Node:
         """`conv`, with whatever follows it alone. It is the stem if affine `steps` are given."""
+        module, name = module_of(conv), str(conv.target).removeprefix("model.")
         if steps is None:
-            layer, inputs = FusedConv(module_of(conv)), conv.all_input_nodes
+            layer, inputs = FusedConv(module, name), conv.all_input_nodes
         else:
-            layer, inputs = Stem(module_of(conv), extract(self.images, steps)), [self.images]
+            layer, inputs = Stem(module, name, extract(self.images, steps)), [self.images]
         chain = [conv]
         if (user := only_user(chain[-1])) and (norm := norm_of(user)):
             layer.norm = norm
