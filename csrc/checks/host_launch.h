@@ -1,13 +1,10 @@
-// Runs a CUDA grid on the host, one thread at a time. Shared memory is allocated to the byte and
-// starts as NaNs, and a launch that a GPU would refuse fails.
+// The launch of the sanitizer checks: on the host, and in the order that the harness asks for.
 #pragma once
 
-#include <cstring>
 #include <typeinfo>
-#include <vector>
 
 #include "checks/harness.h"
-#include "cuda/grid.h"
+#include "checks/host_grid.h"
 
 namespace sat::cuda {
 
@@ -17,30 +14,9 @@ inline int& launches = checks::launch_counts()[typeid(Kernel).name()];
 
 template <class Kernel>
 void launch(const Kernel& kernel, Grid grid, void*) {
-  static_assert(sizeof(Kernel) <= 4000, "a kernel's parameters are limited to 4 KB");
-  const int threads = grid.width * grid.height;
-  checks::expect(grid.blocks > 0 && threads > 0 && threads <= kMaxThreads, "the block's size");
-  checks::expect(grid.shared_bytes <= kMaxSharedBytes, "the size of shared memory");
+  checks::expect(is_valid(grid), "the size of the grid, its blocks and their shared memory");
   ++launches<Kernel>;
-
-  std::vector<unsigned char> shared;
-  std::vector<typename Kernel::State> states(threads);
-  // Without barriers a thread may finish before the next one starts.
-  const int stretch = grid.shared_bytes > 0 ? 1 : Kernel::kPhases;
-  for (int64_t block = checks::schedule.first_of(grid.blocks); block < grid.blocks; ++block) {
-    shared.assign(grid.shared_bytes, 0xff);
-    std::memset(static_cast<void*>(states.data()), 0xff, threads * sizeof(states[0]));
-    for (int first = 0; first < Kernel::kPhases; first += stretch) {
-      for (int i = 0; i < threads; ++i) {
-        const int id = checks::schedule.backwards ? threads - 1 - i : i;
-        const Thread thread{block,      id % grid.width, id / grid.width,
-                            grid.width, grid.height,     shared.data()};
-        for (int index = first; index < first + stretch; ++index) {
-          kernel.phase(index, thread, states[id]);
-        }
-      }
-    }
-  }
+  run_on_host(kernel, grid, checks::schedule.first_of(grid.blocks), checks::schedule.backwards);
 }
 
 }  // namespace sat::cuda

@@ -56,7 +56,15 @@ def test_runs_on_the_current_stream():
     assert delta.eq(0.5).all()
 
 
-def test_the_step_is_one_launch():
+def test_the_step_is_one_launch(gpu):
+    delta, x_adv, x, _ = inputs()
+    with gpu.counting() as counts:
+        ops.heap_step_(delta, x_adv, x, x, 64, 0.1, 0.2)
+    assert (counts.launches, counts.uploads, counts.waits) == (1, 0, 0)
+
+
+@pytest.mark.real_card
+def test_the_profiler_sees_one_launch():
     delta, x_adv, x, _ = inputs()
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -66,6 +74,7 @@ def test_the_step_is_one_launch():
     assert sum(event.device_type == on_device for event in profile.events()) == 1
 
 
+@pytest.mark.real_card
 def test_more_than_2_31_elements():
     if torch.cuda.mem_get_info()[0] < 30 * 2**30:
         pytest.skip("needs 30 GiB of GPU memory")
