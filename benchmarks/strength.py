@@ -30,6 +30,7 @@ from sat_ext.data import TensorSplit
 from sat_ext.evaluation.inputs import load_for_attack
 from sat_ext.results import write_json
 from sat_ext.runtime.model import infer
+from sat_ext.tasks.logits import logits_of
 
 
 def search(model, fit, test, **options):
@@ -48,7 +49,7 @@ def art(model, fit, test, eps, images):
     from art.estimators.classification import PyTorchClassifier
 
     x = fit.spread(images).tensors()[0].contiguous()
-    classes = infer(model, x[:1]).shape[1]
+    classes = infer(model, x[:1], logits_of).shape[1]
     wrapped = PyTorchClassifier(
         model, torch.nn.CrossEntropyLoss(), x.shape[1:], classes, clip_values=(0, 1)
     )
@@ -109,7 +110,7 @@ KINDS = {kind.__name__: kind for kind in (radii, fooling, curve, confidence)}
 
 def as_predicted(model, split):
     """With the model's own predictions as labels, the error rate is the fooling rate."""
-    labels = [infer(model, x / 255).argmax(1).cpu() for x in split.images.split(16)]
+    labels = [infer(model, x / 255, logits_of).argmax(1).cpu() for x in split.images.split(16)]
     return TensorSplit(split.images, torch.cat(labels))
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sat_ext import ops as ops
+    from sat_ext import tasks as tasks
     from sat_ext.attacks.heap import HeapAdversary as HeapAdversary
     from sat_ext.attacks.perturbation import Perturbation as Perturbation
     from sat_ext.attacks.universal import universal_attack as universal_attack
@@ -12,12 +13,16 @@ if TYPE_CHECKING:
     from sat_ext.evaluation.ladder import risk_ladder as risk_ladder
     from sat_ext.evaluation.robustness import universal_robustness as universal_robustness
     from sat_ext.evaluation.scoring import evaluate as evaluate
+    from sat_ext.threats import L2 as L2
+    from sat_ext.threats import Linf as Linf
     from sat_ext.training.loss import SharedAdversarialLoss as SharedAdversarialLoss
     from sat_ext.training.run import train as train
 
 # Imported on first use, so that `sat-ext --help` does not wait for torch.
 _HOMES = {
     "HeapAdversary": "attacks.heap",
+    "L2": "threats",
+    "Linf": "threats",
     "Perturbation": "attacks.perturbation",
     "SharedAdversarialLoss": "training.loss",
     "pgd_accuracy": "evaluation.ladder",
@@ -27,12 +32,12 @@ _HOMES = {
     "universal_attack": "attacks.universal",
     "universal_robustness": "evaluation.robustness",
 }
-__all__ = ["ops", *_HOMES]
+__all__ = ["ops", "tasks", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return import_module("sat_ext.ops")
+    if name in ("ops", "tasks"):
+        return import_module(f"sat_ext.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'sat_ext' has no attribute {name!r}")
     return getattr(import_module(f"sat_ext.{_HOMES[name]}"), name)

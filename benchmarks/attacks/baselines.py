@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sat_ext.accelerator.capture import Replayer
-from sat_ext.attacks.objective import PAPER_CAP
-from sat_ext.runtime.model import logits_of
+from sat_ext.tasks import PAPER_CAP
+from sat_ext.tasks.logits import logits_of
 
 from .workloads import Setup, Work
 

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from sat_ext.accelerator.frozen import layers
 from sat_ext.runtime.model import infer
+from sat_ext.tasks.logits import logits_of
 
 from .workloads import Work
 
@@ -64,7 +65,7 @@ def _watch_memory(device: torch.device) -> Callable[[], float | None]:
 def strength(work: Work, x_adv: Tensor) -> dict:
     """Judged by the model itself, in float32."""
     model = work.model()
-    logits = torch.cat([infer(model, part) for part in x_adv.split(64)])
+    logits = torch.cat([infer(model, part, logits_of) for part in x_adv.split(64)])
     return {
         "loss": F.cross_entropy(logits, work.y).item(),
         "error %": 100 * (logits.argmax(1) != work.y).float().mean().item(),

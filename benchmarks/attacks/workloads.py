@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torchvision import models
 
-from sat_ext.attacks.objective import PAPER_CAP
 from sat_ext.data import load_data
 from sat_ext.models import FCN8s, ResNet20, load_model, wide_resnet50_2
+from sat_ext.tasks import PAPER_CAP
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from sat_ext.accelerator import selection
 from sat_ext.accelerator.check import without_tf32
 from sat_ext.accelerator.frozen import FrozenLayer
 from sat_ext.accelerator.selection import Selection
-from sat_ext.runtime.model import evaluating, logits_of
+from sat_ext.runtime.model import evaluating
+from sat_ext.tasks.logits import logits_of
 
 
 @pytest.fixture(autouse=True)

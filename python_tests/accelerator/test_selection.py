@@ -147,7 +147,7 @@ def test_training_does_not_prepare_the_model_again(device):
     for _ in range(3):
         F.cross_entropy(model(adversary(x, y)), y).backward()
         optimizer.step()
-        networks.add(adversary._ascent._network)
+        networks.add(adversary._pgd.accelerator._network)
     assert len(networks) == 1
 
 
@@ -155,7 +155,7 @@ def test_a_replaced_network_is_freed():
     model = Net()
     adversary = one_step(model)
     adversary(*batch())
-    network = weakref.ref(adversary._ascent._network)
+    network = weakref.ref(adversary._pgd.accelerator._network)
     model.sign = -1.0
     adversary(*batch())
     gc.collect()

@@ -6,7 +6,8 @@ from sat_ext import universal_attack
 from sat_ext.attacks.deepfool import DeepFool
 from sat_ext.attacks.method import Hints
 from sat_ext.attacks.problem import Problem
-from sat_ext.runtime.pixels import PixelSpace
+from sat_ext.tasks import Classification
+from sat_ext.threats import Linf
 
 
 @pytest.fixture
@@ -18,8 +19,8 @@ def linear():
 
 
 def fit(model, x, eps, mask=None, **settings):
-    problem = Problem(model, x, PixelSpace(), mask=mask, fast=False)
-    return DeepFool(**settings).fit(problem, problem.radii([eps]), Hints()), problem
+    problem = Problem(model, x, Linf(eps, mask), Classification(), fast=False)
+    return DeepFool(**settings).fit(problem, problem.ball, Hints()), problem
 
 
 def fooled(model, x, delta):
@@ -43,22 +44,22 @@ def test_a_batch_adds_the_projections_onto_its_nearest_boundaries(linear, count,
     mask = torch.ones(4, 4).tril() if masked else torch.ones(4, 4)
     expected = sum(shortest_step(model, image, mask) for image in x)
     eps = 0.8 * float(expected.abs().max())
-    problem = Problem(model, x, PixelSpace(), mask=mask, fast=False)
-    problem.draw = lambda _: (x, model(x).argmax(1))
-    delta = DeepFool(passes=1).fit(problem, problem.radii([eps]), Hints())
+    problem = Problem(model, x, Linf(eps, mask), Classification(), fast=False)
+    problem.batches.draw = lambda _: (x, model(x).argmax(1))
+    delta = DeepFool(passes=1).fit(problem, problem.ball, Hints())
     torch.testing.assert_close(delta[0], expected.clamp(-eps, eps), atol=1e-6, rtol=1e-3)
-    assert problem.evaluations == 4 * count
+    assert problem.gradients == 4 * count
 
 
 def test_it_stops_at_the_rate_or_the_budget(linear):
     model, x = linear
     delta, reached = fit(model, x, 0.05, rate=0.5, passes=20)
     assert fooled(model, x, delta) >= 0.4  # It checks on a draw, not on each image once.
-    assert reached.evaluations < fit(model, x, 0.05, rate=1.0, passes=20)[1].evaluations / 10
-    problem = Problem(model, x, PixelSpace(), fast=False)
-    delta = DeepFool(rate=0.1, passes=20).fit(problem, problem.radii([0.05]), Hints(goal=0.5))
+    assert reached.gradients < fit(model, x, 0.05, rate=1.0, passes=20)[1].gradients / 10
+    problem = Problem(model, x, Linf(0.05), Classification(), fast=False)
+    delta = DeepFool(rate=0.1, passes=20).fit(problem, problem.ball, Hints(goal=0.5))
     assert fooled(model, x, delta) >= 0.5
-    assert 100 <= fit(model, x, 0.01, budget=100)[1].evaluations < 200
+    assert 100 <= fit(model, x, 0.01, budget=100)[1].gradients < 200
 
 
 @pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(1)])

@@ -115,7 +115,7 @@ def test_stays_in_the_ball_in_the_dtype_returned(device, dtype):
         ({"std": (0.1, 0.2, 0.4), "x": torch.rand(6, 1, 8, 8)}, ValueError, "3 values.*1 channel"),
         ({"x": torch.zeros(6, 3, 8, 8, dtype=torch.uint8)}, TypeError, "divide by 255"),
         ({"x": torch.full((6, 3, 8, 8), math.nan)}, ValueError, "NaN"),
-        ({"y": torch.zeros(6)}, TypeError, "integer class indices"),
+        ({"y": torch.zeros(6)}, ValueError, "integer class indices"),
         ({"y": torch.zeros(5, dtype=torch.long)}, ValueError, "6 images"),
         ({"y": torch.full((6,), 5)}, ValueError, "5"),
         ({"y": torch.zeros(6, 8, 8, dtype=torch.long)}, ValueError, "do not fit"),
@@ -178,7 +178,7 @@ def test_the_callers_mode_changes_nothing(device, fast, mode):
     [
         lambda z: {"aux": -z, "out": z},
         lambda z: SimpleNamespace(loss=None, logits=z),
-        lambda z: (z, -z),
+        lambda z: (z.sum(), z, None),
         lambda z: {"scores": z},
     ],
 )
@@ -192,7 +192,7 @@ def test_logits_are_found_in_any_output(wrap):
 
 
 def test_an_ambiguous_output_lists_its_keys():
-    with pytest.raises(ValueError, match="'coarse', 'fine'"):
+    with pytest.raises(ValueError, match=r"'coarse' \[5\], 'fine' \[5\]"):
         HeapAdversary(Then(convnet(), lambda z: {"coarse": z, "fine": z}), EPS)(*batch())
 
 
@@ -233,6 +233,7 @@ def test_one_broken_gradient_spares_its_heap(device, bad):
     assert (found - x).abs().max() <= EPS + 1e-9
 
 
+@pytest.mark.filterwarnings("ignore:the attack did not work")
 @pytest.mark.parametrize(("slope", "moved"), [(0.0, 0.0), (1e-40, EPS)])
 def test_a_tiny_gradient_makes_a_full_step(slope, moved):
     model = Then(nn.Flatten(), lambda z: torch.stack([z.sum(1) * 0, z.sum(1) * slope], 1))

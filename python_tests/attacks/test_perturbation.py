@@ -4,8 +4,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from sat_ext import Perturbation
-from sat_ext.attacks import perturbation
+from sat_ext import Linf, Perturbation
 from sat_ext.runtime.pixels import PixelSpace
 
 
@@ -17,27 +16,27 @@ def test_a_file_holds_all_of_it(tmp_path):
     space = PixelSpace.of((0, 1), (0.1, 0.2, 0.3), 0.5)
     facts = {"space": space, "method": "spgd", "scores": {"error_rate": 1 / 3, "iou": [None]}}
     facts |= {"reliable": False, "notes": ("Ünreliable",), "evaluations": 7}
-    tensors = {"target": torch.randint(5, (6, 6)), "mask": torch.rand(3, 6, 6)}
+    tensors = {"target": torch.randint(5, (6, 6)), "threat": Linf(8 / 255, torch.rand(3, 6, 6))}
     saved = made(**tensors, fitted_on=torch.tensor([-(2**62), 3]), **facts)
     saved.save(tmp_path / "new" / "uap.safetensors")
     loaded = Perturbation.load(tmp_path / "new" / "uap.safetensors")
-    for name in ("delta", "target", "mask", "fitted_on"):
+    for name in ("delta", "target", "fitted_on"):
         assert torch.equal(getattr(loaded, name), getattr(saved, name))
+    assert loaded.threat == saved.threat != Linf(8 / 255)
     assert loaded.eps == 8 / 255 and {name: getattr(loaded, name) for name in facts} == facts
 
 
-def test_other_files_are_refused(tmp_path, monkeypatch):
+def test_other_files_are_refused(tmp_path):
     path = tmp_path / "uap.safetensors"
     save_file({"delta": torch.zeros(1)}, path)
     with pytest.raises(ValueError, match="not a perturbation"):
         Perturbation.load(path)
     with pytest.raises(OSError, match="is a folder"):
         Perturbation.load(tmp_path)
-    with monkeypatch.context() as patch:
-        patch.setattr(perturbation, "FORMAT_VERSION", 2)
-        made().save(path)
-    with pytest.raises(ValueError, match="version 2"):
+    save_file({"delta": torch.zeros(1)}, path, {"format": "sat_ext.perturbation", "version": "99"})
+    with pytest.raises(ValueError, match="version 99"):
         Perturbation.load(path)
+    made().save(path)
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match="damaged"):
         Perturbation.load(path)

@@ -7,14 +7,17 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from sat_ext import evaluate, universal_attack
+from sat_ext.accelerator import Accelerator
 from sat_ext.attacks import problem
-from sat_ext.attacks.ascent import Ascent, Rule, Steps, _periodic
-from sat_ext.attacks.objective import EvaluationLoss, MarginLoss
+from sat_ext.attacks.pgd import PgdSettings, Steps, _periodic
 from sat_ext.attacks.sga import Sga
 from sat_ext.attacks.spgd import Spgd
 from sat_ext.data import sources
 from sat_ext.data.digests import digests
 from sat_ext.runtime.model import evaluating
+from sat_ext.tasks import Classification
+from sat_ext.tasks.losses import CrossEntropy, MarginLoss
+from sat_ext.threats import Linf
 
 from ..toys import Then, batch, convnet, fashion, halfspace
 
@@ -29,17 +32,17 @@ def gradient(model, x, y, delta, cap):
 
 def fit(method, model, data, eps):
     """The method alone, with the batches that it drew."""
-    task, drawn = problem.Problem(model, data, problem.PixelSpace()), []
-    draw = task.draw
-    task.draw = lambda count: drawn.append(draw(count)) or drawn[-1]
+    posed, drawn = problem.Problem(model, data, Linf(eps), Classification()), []
+    draw = posed.batches.draw
+    posed.batches.draw = lambda count: drawn.append(draw(count)) or drawn[-1]
     torch.manual_seed(1)
-    return method.fit(task, task.radii([eps]), None)[0], drawn
+    return method.fit(posed, posed.ball, None)[0], drawn
 
 
 @pytest.mark.parametrize("accumulated", [False, True])
 def test_spgd_is_the_papers(monkeypatch, accumulated):
     if accumulated:
-        monkeypatch.setitem(problem._PASS_ELEMENTS, "cpu", 4 * 3 * 8 * 8)
+        monkeypatch.setitem(problem._BATCH_ELEMENTS, "cpu", 4 * 3 * 8 * 8)
     model, (x, y), eps = convnet(classes=4).double(), batch(40, classes=4), 0.1
     data = (x.double(), y)
     delta, _ = fit(Spgd(steps=1, beta=1e-30), model, data, eps)
@@ -70,7 +73,7 @@ def test_sga_steps_along_the_sum_of_its_scouts_gradients():
 def test_a_correct_image_past_the_cap_keeps_its_gradient():
     logits = torch.zeros(2, 100)
     logits[:, 0] = 1
-    _, grad = EvaluationLoss(-math.log(0.2), None, False)(logits, torch.tensor([0, 1]))
+    _, grad = CrossEntropy(-math.log(0.2), None, until_fooled=True)(logits, torch.tensor([0, 1]))
     assert grad[0].any() and not grad[1].any()
 
 
@@ -151,9 +154,10 @@ def test_a_tile_ignores_the_gradient_outside_the_mask():
     linear.weight.data = torch.stack([torch.zeros(16), 2 * mask.flatten() - 1])
     data = torch.full((4, 1, 4, 4), 0.5), torch.zeros(4, dtype=torch.long)
     model = nn.Sequential(nn.Flatten(), linear)
-    task = problem.Problem(model, data, problem.PixelSpace(), mask=mask, fast=False)
-    rule, eps = Rule(task.cross_entropy(None), task.space, 4, tiles=(2,)), task.radii([0.1])
-    assert torch.equal(task.climb(rule, Steps(eps, eps[None]), task.zeros)[0, 0], 0.1 * mask)
+    posed = problem.Problem(model, data, Linf(0.1, mask), Classification(), fast=False)
+    settings, ball = PgdSettings(posed.task.objective(), 4, tiles=(2,)), posed.ball
+    found = posed.climb(settings, ball, Steps(ball.radius[None]), ball.zeros())
+    assert torch.equal(found[0, 0], 0.1 * mask)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -182,7 +186,7 @@ def test_a_learned_query_does_not_stop_the_count_of_flops():
         def forward(self, x):
             return self.layer(x) * self.layer(self.query.expand_as(x))
 
-    task = problem.Problem(Queried(), torch.rand(5, 7), problem.PixelSpace(), fast=False)
+    task = problem.Problem(Queried(), torch.rand(5, 7), Linf(0.1), Classification())
     assert task.flops == 2 * 2 * (2 * 7 * 3)  # Two passes through two products.
 
 
@@ -237,15 +241,15 @@ def test_it_knows_the_images_that_it_was_fitted_on(monkeypatch, memory):
     assert sorted(uap.fitted_on.tolist()) == sorted(digests(x, uap.space).tolist())
 
 
-def test_judging_frees_the_stand_ins_weights_unless_they_are_in_use():
+def test_validating_frees_the_accelerated_weights_unless_they_are_in_use():
     model, (x, _) = convnet(), batch()
-    ascent = Ascent(model, fast=True)
-    with evaluating(model, x.device), ascent.ready(x) as network:
-        (expected,) = ascent.logits([x])
-        assert torch.equal(network.logits(x), expected)
+    accelerator = Accelerator(model, True, lambda output: output)
+    with evaluating(model, x.device), accelerator.ready(x) as network:
+        (expected,) = accelerator.outputs([x])
+        assert torch.equal(network.output(x), expected)
     releases = []
     network.release = lambda: releases.append(True)
-    assert len(list(ascent.logits([x, x]))) == 2 and len(releases) == 1
+    assert len(list(accelerator.outputs([x, x]))) == 2 and len(releases) == 1
 
 
 def test_it_follows_the_seed_in_any_mode():

@@ -57,12 +57,13 @@ def test_a_run_that_missed_the_good_optimum_does_not_hide_it_from_smaller_radii(
     class Lucky(Portfolio):
         """Finds it once, misses it at the next radius that would do, and else only copies it."""
 
-        def fit(self, problem, eps, hints):
+        def fit(self, problem, ball, hints):
+            eps = ball.radius
             if eps.max() < exact:
-                return problem.zeros
+                return ball.zeros()
             missed.append(len(missed) == 1)
             found = len(missed) == 1 or (not missed[-1] and hints.starts.any())
-            return best.view_as(problem.zeros) * eps * found
+            return best.view_as(ball.zeros()) * eps * found
 
     assert exact <= universal_robustness(model, fit, test, method=Lucky()).eps <= exact * 1.02
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from sat_ext.accelerator.capture import Replayer, Tensors
 from sat_ext.accelerator.networks import Network, Reader
 from sat_ext.accelerator.selection import Execution, Selection
-from sat_ext.runtime.model import evaluating, logits_of, unwrap
+from sat_ext.runtime.model import evaluating, unwrap
+from sat_ext.tasks.logits import logits_of
 
 
 class Accelerator:

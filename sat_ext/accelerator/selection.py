@@ -14,7 +14,8 @@ from sat_ext.accelerator.chunks import plan_chunks
 from sat_ext.accelerator.copies import awakened, private_copy
 from sat_ext.accelerator.fingerprint import Fingerprint, has_hooks
 from sat_ext.accelerator.networks import Autocast, Frozen, Network, Reader
-from sat_ext.runtime.model import logits_of, placement
+from sat_ext.runtime.model import placement
+from sat_ext.tasks.logits import logits_of
 
 _RESTLESS_CALLS = 4
 # An untrained deep network can be too chaotic to pass a check that it passes later.

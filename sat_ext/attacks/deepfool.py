@@ -7,11 +7,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from sat_ext import ops
-from sat_ext.accelerator.networks import Network
+from sat_ext.accelerator import Network
 from sat_ext.attacks.method import Hints, Method
 from sat_ext.attacks.problem import Problem
 from sat_ext.runtime.model import evaluating
+from sat_ext.threats import Ball
 
 _CHECKED_IMAGES = 1024
 _STREAMED_PASS = 10_000
@@ -28,6 +28,7 @@ class DeepFool(Method):
 
     name: ClassVar[str] = "deepfool"
     scale_free: ClassVar[bool] = True
+    needs_classifier: ClassVar[bool] = True
     counts: ClassVar = {"passes": 1, "batch_size": 1, "candidates": 2, "iterations": 1}
 
     rate: float = 0.8
@@ -45,43 +46,37 @@ class DeepFool(Method):
         if not (0 < self.rate <= 1 and self.overshoot >= 0):
             raise ValueError("rate must lie in (0, 1], and overshoot must not be negative")
 
-    def fit(self, problem: Problem, eps: Tensor, hints: Hints) -> Tensor:
-        if problem.dense or problem.target is not None:
-            raise ValueError("deepfool attacks classification only, and takes no target")
-        if not eps.any():
-            return problem.zeros.clone()
+    def fit(self, problem: Problem, ball: Ball, hints: Hints) -> Tensor:
         rate = max(self.rate, hints.goal + (1 - hints.goal) / 5) if hints.goal else self.rate
-        with evaluating(problem.model, eps.device), problem.ascent.ready(problem.sample) as network:
-            return self._search(_Boundaries(problem, network, eps > 0), eps, rate)
+        sample, accelerator = problem.sample, problem.pgd.accelerator
+        with evaluating(problem.model, sample.device), accelerator.ready(sample) as network:
+            boundaries = _Boundaries(problem, network)
+            return self._search(boundaries, ball, rate) if ball.radius.any() else ball.zeros()
 
-    def _search(self, boundaries: "_Boundaries", eps: Tensor, rate: float) -> Tensor:
-        problem = boundaries.problem
-        images = problem.source.count or _STREAMED_PASS
-        images = int(problem.agreed(torch.tensor(images, device=eps.device)))
-        fitting = _GRADIENT_ELEMENTS // (problem.zeros.numel() * self.candidates)
-        batch = max(min(self.batch_size // problem.world, fitting, images), 1)
+    def _search(self, boundaries: "_Boundaries", ball: Ball, rate: float) -> Tensor:
+        problem, ranks, delta = boundaries.problem, boundaries.problem.ranks, ball.zeros()
+        images = problem.batches.source.count or _STREAMED_PASS
+        images = int(ranks.broadcast(torch.tensor(images, device=delta.device)))
+        fitting = _GRADIENT_ELEMENTS // (delta.numel() * self.candidates)
+        batch = max(min(self.batch_size // ranks.world, fitting, images), 1)
         per_pass, checked = math.ceil(images / batch), min(images, _CHECKED_IMAGES)
-        limit = problem.evaluations + (self.budget or math.inf)
+        limit = problem.gradients + (self.budget or math.inf)
 
-        delta, best, best_rate = problem.zeros.clone(), problem.zeros.clone(), -1.0
-        recent = 0.0
+        best, best_rate, recent = ball.zeros(), -1.0, 0.0
         for done in range(1, self.passes * per_pass + 1):
-            x, y = problem.draw(batch)
-            x = problem.space.perturb(x, delta, len(x))
-            logits = boundaries.logits(x)
-            held = logits.argmax(1) == y
-            classes = logits[held].topk(min(self.candidates, problem.classes)).indices
+            x, logits, held = boundaries.draw(batch, delta)
+            classes = logits[held].topk(min(self.candidates, logits.shape[1])).indices
             steps, gradients = self._steps(boundaries, x[held].to(delta.dtype), classes)
-            delta += problem.summed(steps.sum(0, keepdim=True))
-            ops.linf_clip_(delta, eps)
+            delta += ranks.sum(steps.sum(0, keepdim=True))
+            ball.project_(delta)
 
-            counts = torch.tensor([gradients, int(held.sum())], device=eps.device)
-            gradients, unfooled = problem.summed(counts).tolist()
-            problem.evaluations += gradients
+            counts = torch.tensor([gradients, len(steps)], device=delta.device)
+            gradients, unfooled = ranks.sum(counts).tolist()
+            problem.pgd.gradients += gradients // ranks.world
             # The batches show for free when a proper check is worth its cost.
-            fooled = 1 - unfooled / (batch * problem.world)
-            recent += (fooled - recent) * min(batch * problem.world / 64, 1)
-            spent = problem.evaluations >= limit
+            fooled = 1 - unfooled / (batch * ranks.world)
+            recent += (fooled - recent) * min(batch * ranks.world / 64, 1)
+            spent = problem.gradients >= limit
             if recent >= rate or done % per_pass == 0 or spent:
                 recent = boundaries.fooled(delta, checked)
                 if recent > best_rate:
@@ -109,29 +104,38 @@ class DeepFool(Method):
 
 
 class _Boundaries:
-    """The model's decision boundaries, as seen by a perturbation that moves only where `free`."""
+    """The model's decision boundaries, as seen by a perturbation that keeps to the mask."""
 
-    def __init__(self, problem: Problem, network: Network, free: Tensor) -> None:
-        self.problem, self._network, self._free = problem, network, free
+    def __init__(self, problem: Problem, network: Network) -> None:
+        self.problem, self._network, scale = problem, network, problem.ball.scale
+        self._free = 1 if scale is None else scale > 0
 
     def logits(self, x: Tensor) -> Tensor:
         return self._linear(self._network.output(x))
 
+    def draw(self, images: int, delta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The next fitting images under `delta`, their logits, and which are not yet fooled."""
+        x, y = self.problem.batches.draw(images)
+        logits = self.logits(x := self.problem.ball.apply(x, delta, len(x)))
+        task = self.problem.task
+        return x, logits, task.success(logits, y) < task.count(logits, y)
+
     def fooled(self, delta: Tensor, images: int) -> float:
         """The share that `delta` fools among the next `images` fitting images."""
-        wrong, size = delta.new_zeros(()), max((1 << 20) // delta.numel(), 1)
+        held, size, ranks = (
+            delta.new_zeros(()),
+            max((1 << 20) // delta.numel(), 1),
+            self.problem.ranks,
+        )
         for first in range(0, images, size):
-            x, y = self.problem.draw(min(size, images - first))
-            wrong += (
-                self.logits(self.problem.space.perturb(x, delta, len(x))).argmax(1) != y
-            ).sum()
-        return float(self.problem.summed(wrong)) / (images * self.problem.world)
+            held += self.draw(min(size, images - first), delta)[2].sum()
+        return 1 - float(ranks.sum(held)) / (images * ranks.world)
 
     def nearest(self, x: Tensor, classes: Tensor) -> Tensor:
         """The l2 step to the nearest linearised boundary between `classes[:, 0]` and another."""
         gaps, rivals = [], classes.shape[1] - 1
 
-        def pull(logits: Tensor, own: Tensor, rival: Tensor) -> tuple[Tensor, Tensor]:
+        def objective(logits: Tensor, own: Tensor, rival: Tensor) -> tuple[Tensor, Tensor]:
             logits = self._linear(logits)
             gap = logits.gather(1, rival) - logits.gather(1, own)
             gaps.append(gap.detach())
@@ -139,7 +143,7 @@ class _Boundaries:
 
         # One copy of an image for each rival, so that a single pass gives all the normals.
         copies, own = (t.repeat_interleave(rivals, 0) for t in (x, classes[:, :1]))
-        normals, _ = self._network.gradient(copies, (own, classes[:, 1:].reshape(-1, 1)), pull)
+        normals, _ = self._network.gradient(copies, (own, classes[:, 1:].reshape(-1, 1)), objective)
         normals = normals.to(x.dtype) * self._free
         lengths = torch.linalg.vector_norm(normals, dim=tuple(range(1, x.ndim)))
         distances = (torch.cat(gaps)[:, 0].abs() / lengths).nan_to_num(math.inf, math.inf)
@@ -149,5 +153,6 @@ class _Boundaries:
         return (normals[rows] * scale).nan_to_num(0, 0, 0)  # No gradient, no step.
 
     def _linear(self, output: Tensor) -> Tensor:
-        output = output.flatten(1).to(self.problem.zeros.dtype)
-        return output.clamp_min(1e-37).log() if self.problem.margin.probabilities else output
+        output = output.flatten(1).to(self.problem.ball.radius.dtype)
+        softmax = getattr(self.problem.margin, "probabilities", False)
+        return output.clamp_min(1e-37).log() if softmax else output

@@ -1,34 +1,46 @@
 """The heap adversary: PGD with one perturbation for each heap of images."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sat_ext.accelerator import Execution, is_capturing
-from sat_ext.attacks.ascent import Ascent, Rule, Steps
-from sat_ext.attacks.objective import PAPER_CAP, CappedLoss
+from sat_ext.attacks.pgd import Pgd, PgdSettings, Steps, moved
 from sat_ext.runtime import ranks
-from sat_ext.runtime.labels import LabelRange, as_labels
-from sat_ext.runtime.pixels import PixelSpace, Statistic, delta_dtype
+from sat_ext.runtime.model import infer, unwrap
+from sat_ext.runtime.pixels import PixelSpace, Statistic
+from sat_ext.runtime.transfer import to_lists
+from sat_ext.tasks import PAPER_CAP, Task, as_task
+from sat_ext.threats import Ball, Threat, as_threat
+
+NO_GRADIENT = (
+    "the attack did not work: the model gives it no gradient on most images, as when it rounds "
+    "or detaches its input, or its logits are huge"
+)
 
 
 class HeapAdversary:
     """`adversary(x, y)` returns `x` with one perturbation for each `sharedness` consecutive images.
 
-    With `sharedness=1` it is ordinary PGD. Keep the object between batches: its first call
-    prepares the model. Its numeric attributes may be changed between calls.
+    With `sharedness=1` it is ordinary PGD. Without `y`, the model's own clean output stands in.
+    Keep the object between batches: its first call prepares the model. Its numeric attributes may
+    be changed between calls.
 
     Args:
-        model: Returns logits [N, C] or [N, C, H, W]. It runs in eval mode and is left as it was.
-        eps: The l-infinity radius, in pixel units.
-        sharedness: Images a heap. The last heap may be short.
-        steps: Gradient steps.
-        step_size: In pixel units; `2 * eps / steps` by default.
-        cap: Where the loss of an image or pixel stops counting; None for never.
-        random_start: Start uniformly within the ball, not at zero.
+        model: It runs in eval mode, and is left as it was.
+        eps: The radius in pixel units, short for `threat=Linf(eps)`.
+        sharedness: How many images share a perturbation. The last heap may be short.
+        steps: How many gradient steps are taken.
+        threat: What may be done to an image, such as `L2(1.0)`.
+        task: What the model is for; by default classification or segmentation.
+        step_size: The length of a step in pixel units; `2 * eps / steps` by default.
+        cap: The cross-entropy at which an image or pixel stops counting; None for no cap.
+        random_start: Start at a random point of the ball, not at zero.
         bounds, mean, std: The images are `(pixel - mean) / std`, with pixels within `bounds`.
         ignore_index: The label that is left out; 255 by default, unless that is a class.
         across_ranks: Cut heaps from the batches of all ranks end to end. All ranks must then call
@@ -39,10 +51,12 @@ class HeapAdversary:
     def __init__(
         self,
         model: nn.Module,
-        eps: float,
+        eps: float | None = None,
         sharedness: int = 1,
         steps: int = 4,
         *,
+        threat: Threat | None = None,
+        task: Task | None = None,
         step_size: float | None = None,
         cap: float | None = PAPER_CAP,
         random_start: bool = True,
@@ -53,63 +67,90 @@ class HeapAdversary:
         across_ranks: bool = False,
         fast: bool = True,
     ) -> None:
-        self.eps, self.sharedness, self.steps, self.step_size = eps, sharedness, steps, step_size
-        self.cap, self.random_start, self.ignore_index = cap, random_start, ignore_index
-        self.across_ranks = across_ranks
+        self.threat, self.task = as_threat(eps, threat), as_task(task, ignore_index, unwrap(model))
+        self.sharedness, self.steps, self.step_size = sharedness, steps, step_size
+        self.cap, self.random_start, self.across_ranks = cap, random_start, across_ranks
         self.space = PixelSpace.of(bounds, mean, std)
-        self._ascent = Ascent(model, fast)
+        self.has_gradients: bool | None = None
+        """False while the model has given the attack nothing to follow; None before a call."""
+        self._pgd = Pgd(model, self.task, fast)
         self._check_settings()
+
+    @property
+    def eps(self) -> float:
+        return self.threat.eps
+
+    @eps.setter
+    def eps(self, eps: float) -> None:
+        self.threat = self.threat.sized(eps)
 
     @property
     def execution(self) -> Execution | None:
         """Which path the last call took, and why."""
-        return self._ascent.execution
+        return self._pgd.accelerator.execution
 
-    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, y: Any = None) -> Tensor:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(x, y)
-        x = x.detach()
-        return self.space.perturb(x, *self._search(x, as_labels(y, x)))
-
-    def _search(self, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
-        """The perturbations in tensor units, and how many images each is for."""
-        self._check_settings()
-        label_range = LabelRange()
+        x, task = x.detach(), self.task
+        y = None if y is None else task.labels(y, x)
+        summary = None
         if not is_capturing(x):
-            self.space.check_images(x)
-            label_range = LabelRange.of(y, self.ignore_index)
+            extremes = self.space.summarise(x)
+            pixels, summary = to_lists(extremes, None if y is None else task.summarise(y))
+            self.space.check_range(pixels, x.dtype)
         if len(x) == 0:
-            return torch.zeros_like(x, dtype=delta_dtype(x)), 1
+            return x.clone()
+        return self.perturb(x, y, summary)
 
+    def perturb(self, x: Tensor, target: Any, summary: list[float] | None = None) -> Tensor:
+        """The attack alone, for a caller who has checked `x` and has the task's own `target`."""
+        self._check_settings(x.shape[1:])
+        target = self.task.predict(self._output(x)) if target is None else target
         # A heap that crosses ranks is cut into equal parts that do not.
         spread = self.across_ranks and ranks.world_size() > 1
         part = math.gcd(len(x), self.sharedness) if spread else self.sharedness
         parts = self.sharedness // part
-        rule = Rule(
-            CappedLoss(self.cap, self.ignore_index),
-            self.space,
-            part,
-            reduce=partial(ranks.sum_parts, parts=parts) if parts > 1 else None,
-        )
-        unit = self.space.to_tensor_units(x.new_ones((1,) * x.ndim, dtype=delta_dtype(x)))
+        reduce = partial(ranks.sum_parts, parts=parts) if parts > 1 else None
+        settings = PgdSettings(self.task.objective(self.cap), part, reduce=reduce)
+        ball = self.threat.ball(self.space, x)
         size = 2 * self.eps / self.steps if self.step_size is None else self.step_size
-        steps = Steps(unit * self.eps, unit.new_full((self.steps, *unit.shape), size) * unit)
+        steps = Steps(ball.radius.new_full((self.steps, *ball.radius.shape), size))
+        start = self._start(ball, len(x), part, spread)
+        delta, _ = self._pgd(settings, ball, steps, start, x, (target,), summary=summary)
+        x_adv = ball.apply(x, delta, part)
+        if not (self.has_gradients or is_capturing(x)) and size and self.eps:
+            self._check_gradients(x_adv, target, moved(delta, start), part)
+        return x_adv
 
-        delta = torch.zeros_like(x[: math.ceil(len(x) / part)], dtype=unit.dtype)
-        if self.random_start:
-            heaps = math.ceil(len(x) * (ranks.world_size() if spread else 1) / self.sharedness)
-            start = unit.new_empty((heaps, *x.shape[1:])).uniform_(-1, 1)
-            if parts > 1:  # The ranks' seeds may differ, but a heap has one start.
-                start = ranks.from_first_rank(start)
-            torch.mul(
-                ranks.own_rows(start, parts, len(delta)) if spread else start, steps.eps, out=delta
-            )
-        return self._ascent(rule, steps, delta, x, (y,), label_range=label_range)[0], part
+    def _start(self, ball: Ball, images: int, part: int, spread: bool) -> Tensor:
+        rows = math.ceil(images / part)
+        if not (self.random_start and spread):
+            return ball.start(rows) if self.random_start else ball.zeros(rows)
+        # The ranks' seeds may differ, but a heap has one start.
+        start = ball.start(math.ceil(images * ranks.world_size() / self.sharedness))
+        parts = self.sharedness // part
+        start = ranks.from_first_rank(start) if parts > 1 else start
+        return ball.zeros(rows).copy_(ranks.own_rows(start, parts, rows))
 
-    def _check_settings(self) -> None:
-        self.space.check_radius(self.eps)
+    def _check_gradients(self, x_adv: Tensor, target: Any, changed: Tensor, part: int) -> None:
+        """An image that is fooled already, or is void, rightly has no gradient."""
+        self.has_gradients = bool(changed.float().mean() >= 0.5)
+        if not self.has_gradients:
+            output = self._output(x_adv)
+            held = 2 * self.task.success(output, target) < self.task.count(output, target)
+            stuck = held & ~changed.repeat_interleave(part)[: len(held)]
+            self.has_gradients = bool(2 * stuck.sum() <= held.sum())
+        if not self.has_gradients:
+            warnings.warn(NO_GRADIENT, stacklevel=4)
+
+    def _output(self, x: Tensor) -> Any:
+        return infer(self._pgd.accelerator.model, x, self.task.read)
+
+    def _check_settings(self, shape: Sequence[int] | None = None) -> None:
+        self.threat.check(self.space, shape)
         if self.step_size is not None:
-            self.space.check_radius(self.step_size, "step_size")
+            self.threat.sized(self.step_size).check(self.space, shape, "step_size")
         for name, count in (("sharedness", self.sharedness), ("steps", self.steps)):
             if not isinstance(count, int) or count < 1:
                 raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")

@@ -1,6 +1,5 @@
 """A universal perturbation: applying it, saving it and loading it."""
 
-import json
 import os
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -10,11 +9,12 @@ import torch
 from torch import Tensor
 
 from sat_ext.accelerator import Execution
-from sat_ext.files import write_file
+from sat_ext.records.tensors import TensorFormat
+from sat_ext.registry import NORMS
 from sat_ext.runtime.pixels import PixelSpace, delta_dtype
+from sat_ext.threats import Linf, Threat
 
-FORMAT = "sat_ext.perturbation"
-FORMAT_VERSION = 1
+_FORMAT = TensorFormat("perturbation", migrations=[lambda facts: facts | {"norm": "linf"}])
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,14 +23,14 @@ class Perturbation:
 
     delta: Tensor = field(repr=False)
     """[C, H, W], in pixel units."""
-    eps: float
-    """No element of `delta` is larger."""
+    eps: float = None  # type: ignore[assignment]
+    """The radius that `delta` keeps to: by default the threat's, or else the size of `delta`."""
     space: PixelSpace = field(default_factory=PixelSpace)
     """What the tensors that it is applied to hold."""
     target: Tensor | None = field(default=None, repr=False)
     """The class or the scene that it aims at."""
-    mask: Tensor | None = field(default=None, repr=False, kw_only=True)
-    """Shaped like `delta`: the share of `eps` that each element was allowed."""
+    threat: Threat = field(default=None, repr=False, kw_only=True)  # type: ignore[assignment]
+    """What it was allowed to do; by default `Linf(eps)`."""
     fitted_on: Tensor | None = field(default=None, repr=False, kw_only=True)
     """The `digests` of the images that it was fitted or chosen on."""
     method: str = ""
@@ -44,6 +44,22 @@ class Perturbation:
     execution: Execution | None = field(default=None, repr=False)
     """How the attack ran the model. It is not saved."""
 
+    def __post_init__(self) -> None:
+        size = (self.threat or Linf(0)).norm(self.delta)
+        eps = self.eps if self.eps is not None else self.threat.eps if self.threat else size
+        object.__setattr__(self, "threat", (self.threat or Linf(0)).sized(eps))
+        object.__setattr__(self, "eps", self.threat.eps)
+        if not size <= self.eps * (1 + max(1e-5, torch.finfo(self.delta.dtype).eps)):
+            raise ValueError(
+                f"delta has the size {size:g}, which is more than eps={self.eps:g}: "
+                "leave eps out, and it takes the size that it has"
+            )
+
+    @property
+    def mask(self) -> Tensor | None:
+        """Where it was allowed to change the pixels, if not everywhere."""
+        return self.threat.mask
+
     def __call__(self, images: Any, *rest: Any) -> Any:
         """Perturb a batch or one image: floats in its `space`, uint8, or a PIL image.
 
@@ -54,20 +70,27 @@ class Perturbation:
             return (self(images), *rest)
         if not isinstance(images, Tensor):
             return self._on_picture(images)
-        if (
-            images.shape[-self.delta.ndim :] != self.delta.shape
-            or images.ndim > self.delta.ndim + 1
-        ):
-            raise ValueError(
-                f"a perturbation of shape {list(self.delta.shape)} "
-                f"does not fit images of {list(images.shape)}"
-            )
-        if images.dtype == torch.uint8:
-            return self._on_bytes(images)
-        x = images.as_subclass(Tensor).reshape(-1, *self.delta.shape)
-        self.space.check_images(x.detach())
+        x = images.as_subclass(Tensor)
+        x = x[None] if x.ndim == self.delta.ndim else x
+        if x.dtype == torch.uint8:
+            self._require_shape(x)
+            levels = self.threat.rounded(self.delta, self.space.span / 255).to(x.device)
+            return (images + levels).clamp(0, 255).to(torch.uint8)
+        perturbed = self.apply(x)
+        self.space.check_images(x)
+        return perturbed.reshape(images.shape)
+
+    def apply(self, x: Tensor) -> Tensor:
+        """Perturb a batch of floats without looking at their range, which would wait for a GPU."""
+        self._require_shape(x)
         delta = self.space.to_tensor_units(self.delta.to(x.device, delta_dtype(x))[None])
-        return self.space.perturb(x, delta, max(len(x), 1)).reshape(images.shape)
+        return self.threat.ball(self.space, x).apply(x, delta, max(len(x), 1))
+
+    def like_noise(self, seed: int = 0) -> "Perturbation":
+        """The control for this one: random signs of the same size, within the same mask."""
+        ball = self.threat.ball(PixelSpace(), self.delta[None].cpu())
+        noise = ball.noise(torch.Generator().manual_seed(seed))[0]
+        return Perturbation(noise, None, self.space, self.target, "noise", threat=self.threat)  # type: ignore[arg-type]
 
     def to(self, device: torch.device | str) -> "Perturbation":
         moved: dict[str, Any] = {name: t.to(device) for name, t in self._tensors().items()}
@@ -80,46 +103,30 @@ class Perturbation:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As safetensors. A crash leaves an earlier file at `path` as it was."""
-        from safetensors.torch import save
-
         names = ("eps", "method", "scores", "reliable", "notes", "evaluations")
-        facts = {name: getattr(self, name) for name in names} | {"space": asdict(self.space)}
-        metadata = {"format": FORMAT, "version": str(FORMAT_VERSION), "facts": json.dumps(facts)}
-        tensors = {name: t.detach().cpu().contiguous() for name, t in self._tensors().items()}
-        write_file(path, save(tensors, metadata))
+        facts = {name: getattr(self, name) for name in names}
+        facts |= {"space": asdict(self.space), "norm": self.threat.unit.norm}
+        tensors = self._tensors() | ({} if self.threat.mask is None else {"mask": self.threat.mask})
+        _FORMAT.write(path, tensors, facts)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Perturbation":
-        """Onto the CPU."""
-        from safetensors import SafetensorError, safe_open
-
-        if os.path.isdir(path):
-            raise IsADirectoryError(f"{path} is a folder: name the perturbation's file in it")
-        try:
-            with safe_open(os.fspath(path), "pt") as file:
-                metadata = file.metadata() or {}
-                if metadata.get("format") != FORMAT:
-                    raise ValueError(f"{path} is not a perturbation saved by sat_ext")
-                if metadata.get("version") != str(FORMAT_VERSION):
-                    raise ValueError(
-                        f"{path} has format version {metadata.get('version')}: upgrade sat_ext"
-                    )
-                # Copied, so that nothing stays mapped to a file that may be replaced.
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise ValueError(f"{path} is damaged or is no safetensors file: {error}") from error
-        facts = json.loads(metadata["facts"])
+        """Read a saved one onto the CPU."""
+        tensors, facts = _FORMAT.read(path)
         facts |= {"space": PixelSpace.of(**facts["space"]), "notes": tuple(facts["notes"])}
-        return cls(**tensors, **facts)
+        threat = NORMS.find(facts.pop("norm"))(facts["eps"], tensors.pop("mask", None))
+        return cls(**tensors, **facts, threat=threat)
 
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = {name: getattr(self, name) for name in ("delta", "target", "mask", "fitted_on")}
+        tensors = {name: getattr(self, name) for name in ("delta", "target", "fitted_on")}
         return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
-    def _on_bytes(self, images: Tensor) -> Tensor:
-        whole_levels = int(self.space.levels(self.eps) + 1e-4)
-        levels = (self.delta.to(images.device) * (255 / self.space.span)).round()
-        return (images + levels.clamp(-whole_levels, whole_levels)).clamp(0, 255).to(torch.uint8)
+    def _require_shape(self, x: Tensor) -> None:
+        if x.shape[1:] != self.delta.shape:
+            raise ValueError(
+                f"a perturbation of shape {list(self.delta.shape)} "
+                f"does not fit images of {list(x.shape)}"
+            )
 
     def _on_picture(self, picture: Any) -> Any:
         from PIL import Image

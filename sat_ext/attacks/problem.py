@@ -1,240 +1,166 @@
-"""What all universal attacks (see method.py) share: the model, the data, the aim and the step."""
+"""What every universal attack (see method.py) is given: a model, data, a threat and a task."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from sat_ext.attacks.ascent import Ascent, Rule, Steps
-from sat_ext.attacks.objective import EvaluationLoss, MarginLoss
-from sat_ext.data.digests import digests
+from sat_ext.accelerator import Accelerator
+from sat_ext.accelerator.networks import joined
+from sat_ext.attacks.batches import Batches
+from sat_ext.attacks.pgd import Pgd, PgdSettings, Steps, moved
 from sat_ext.data.sources import Data, Source
-from sat_ext.ops.arguments import ignored_label
-from sat_ext.runtime import ranks
-from sat_ext.runtime.labels import LabelRange, as_labels, as_target
-from sat_ext.runtime.model import device_of, evaluating, infer, own_input
-from sat_ext.runtime.pixels import PixelSpace, delta_dtype
+from sat_ext.runtime.model import device_of, flops, infer, rows_of, unwrap
+from sat_ext.runtime.pixels import PixelSpace
+from sat_ext.runtime.ranks import Ranks
+from sat_ext.runtime.transfer import to_tensor
+from sat_ext.tasks import Task
+from sat_ext.threats import Ball, Threat
 
-# The input elements in one pass of the model, and in one call of the ascent.
-_PASS_ELEMENTS = {"cpu": 1 << 22, "other": 1 << 24}
+# The most input elements that the model is handed at once, and that one call of the loop gets.
+_BATCH_ELEMENTS = {"cpu": 1 << 22, "other": 1 << 24}
 _BLOCK_ELEMENTS = 1 << 25
 _BLOCK_STEPS = 25
-# Unlabelled data up to this size is labelled once; any larger, each time that it is drawn.
-_LABELLED_ONCE = 4096
 
 
 class Problem:
-    """One perturbation is sought for `model` on `data`. Tensors here are in tensor units."""
+    """`batches` draws the images, `pgd` runs the model, and `climb` is the loop over both."""
 
     def __init__(
         self,
         model: nn.Module,
         data: Data,
-        space: PixelSpace,
+        threat: Threat,
+        task: Task,
+        space: PixelSpace = PixelSpace(),  # noqa: B008 (it is frozen)
         *,
-        target: int | Tensor | None = None,
-        mask: Tensor | None = None,
-        ignore_index: int | None = None,
+        target: Any = None,
         across_ranks: bool = False,
         fast: bool = True,
     ) -> None:
-        self.ascent = Ascent(model, fast)
-        self.model, self.space, self.ignore_index = self.ascent.model, space, ignore_index
-        self.world = ranks.world_size() if across_ranks else 1
-        shard = (ranks.rank() if across_ranks else 0, self.world)
-        self.source = Source(data, device_of(self.model, data), shard).keep()
-        self.evaluations = 0
-        """Input gradients so far, one an image, over all ranks. A forward pass counts as half."""
-
-        sample, y = self.source.draw(max(2, min(64, (1 << 20) // self.source.example.numel())))
+        self.model, self.threat, self.space = unwrap(model), threat, space
+        self.ranks = ranks = Ranks.of(across_ranks)
+        source = Source(data, device_of(self.model, data), (ranks.rank, ranks.world)).keep()
+        sample, _ = source.draw(max(2, min(64, (1 << 20) // source.example.numel())))
         space.check_images(sample)
-        self.sample = self.agreed(sample)
+        threat.check(space, sample.shape[1:])
+        self.sample = ranks.broadcast(sample)
         """A few fitting images."""
-        output = infer(self.model, self.sample)
-        self.classes, self.dense = output.shape[1], output.shape[2:].numel() > 1
-        self.target = as_target(target, output, ignore_index)
-        if target is None and y is not None:
-            self._require_labels(y)
-        self.margin = MarginLoss.of(output, ignore_index, target is not None)
-        self.zeros = torch.zeros_like(sample[:1], dtype=delta_dtype(sample))
-        allowed = _as_mask(mask, self.zeros)
-        self.mask = None if mask is None else allowed[0]
-        self._unit = space.to_tensor_units(allowed)
-        self._jury: tuple[Tensor, Tensor] | None = None
-        self._seen = [torch.empty(0, dtype=torch.int64, device=sample.device)]
-        self._label_size = output.shape[2:] if self.dense else ()
-        self.predicts_labels = target is None and not self.source.labelled
-        """Whether the model's own predictions stand in for labels."""
-        if self.predicts_labels and (self.source.count or math.inf) <= _LABELLED_ONCE:
-            self.source.label(self._predict)
+        self.ball = threat.ball(space, sample)
 
-    def radii(self, radii: Sequence[float]) -> Tensor:
-        """[R, ...]: each radius, in pixel units, as the bound on a row of `delta`."""
-        return torch.cat([self._unit * eps for eps in radii])
+        output = infer(self.model, self.sample, task.read)
+        self.task, self.target = task.for_output(output, sample), None
+        if target is not None:
+            self.task, self.target = self.task.aimed(target, output, sample)
+        self.classes, self.margin = self.task.classes(output), self.task.margin(output)
+        self.pgd = Pgd(self.model, self.task, fast)
+        predict = partial(_predict, self.pgd.accelerator, self.task)
+        example = rows_of(output, slice(1))
+        self.batches = Batches(source, space, ranks, self.task, example, self.target, predict)
 
-    def noise(self, eps: Tensor) -> Tensor:
-        """For each radius, a random corner of its ball."""
-        signs = torch.empty_like(self.zeros.expand(len(eps), *self.zeros.shape[1:])).bernoulli_()
-        return self.agreed(signs.mul_(2).sub_(1).mul_(eps))
+    @property
+    def gradients(self) -> int:
+        """The input gradients that all ranks have taken so far, one an image."""
+        return self.pgd.gradients * self.ranks.world
 
-    def cross_entropy(self, cap: float | None) -> EvaluationLoss:
-        return EvaluationLoss(cap, self.ignore_index, self.target is not None)
+    @cached_property
+    def flops(self) -> int:
+        """The arithmetic of one image's input gradient, which is that of two forward passes."""
+        return max(flops(self.model, self.sample[:2]), self.sample[0].numel())
 
-    def draw(self, count: int) -> tuple[Tensor, Tensor]:
-        """This rank's next `count` images, with the labels to move from or the target to reach."""
-        return self._noted(*self.source.draw(count))
+    def balls(self, radii: Sequence[float]) -> Ball:
+        """The threat at each of these radii."""
+        return self.ball.with_radius(to_tensor(radii, self.ball.radius))
 
-    def fitted_on(self) -> Tensor:
-        """The digests of the images that any rank has drawn or set aside so far."""
-        self._seen = [torch.cat(self._seen).unique()]
-        return self.gathered(self._seen[0].cpu())
+    def noise(self, ball: Ball) -> Tensor:
+        return self.ranks.broadcast(ball.noise())
 
-    def labelled(self, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor]:
-        self.space.check_images(x)
-        if self.target is not None:
-            return x, self.target.expand(len(x), *self.target.shape)
-        y = self._predict(x) if y is None else as_labels(y, x)
-        LabelRange.of(y, self.ignore_index).check(self.classes)
-        return x, y
+    def origin(self, ball: Ball) -> Tensor:
+        """No perturbation, or a faint one if the loss may have no gradient at clean images."""
+        return ball.zeros() if self.classes else self.noise(ball) / 16
 
-    def climb(self, rule: Rule, steps: Steps, delta: Tensor, *settings: Tensor) -> Tensor:
-        """Take `steps`, each on a fresh batch of `rule.sharedness` images that all heaps see.
+    def climb(
+        self, settings: PgdSettings, ball: Ball, steps: Steps, delta: Tensor, *options: Tensor
+    ) -> Tensor:
+        """Take `steps`, each on a fresh batch of `settings.sharedness` images that all heaps see.
 
-        `settings` are further arguments of the objective, with one value a heap. A batch too large
-        for one pass is accumulated over several.
+        `options` are further arguments of the objective, with one value a heap. A batch too large
+        to hold at once is accumulated over several parts.
         """
-        heaps, elements = len(delta), self.zeros.numel()
-        batch = math.ceil(rule.sharedness / self.world)
-        limit = _PASS_ELEMENTS["cpu" if delta.is_cpu else "other"]
+        heaps, elements = len(delta), delta[0].numel()
+        batch = math.ceil(settings.sharedness / self.ranks.world)
+        limit = _BATCH_ELEMENTS["cpu" if delta.is_cpu else "other"]
         parts = math.ceil(batch / max(limit // (heaps * elements), 1))
         batch = math.ceil(batch / parts)
         steps = _accumulating(steps, parts) if parts > 1 else steps
         total = None if steps.decays is None else torch.zeros_like(delta)
+        settings = replace(settings, sharedness=batch, follows_sum=total is not None)
         block = min(max(_BLOCK_ELEMENTS // (heaps * batch * elements), 1), _BLOCK_STEPS)
         for first in range(0, len(steps.sizes), block):
             sizes = steps.sizes[first : first + block]
             decays = None if steps.decays is None else steps.decays[first : first + block]
-            x, y = (_for_each_heap(t, len(sizes), heaps) for t in self.draw(len(sizes) * batch))
-            labels = (y, *(t.repeat_interleave(batch).repeat(len(sizes)) for t in settings))
-            step_rule = replace(
-                rule, sharedness=batch, batches=len(sizes), follows_sum=total is not None
-            )
-            delta, summed = self.ascend(
-                step_rule, Steps(steps.eps, sizes, decays), delta, x, labels, total
-            )
+            repeated = partial(_for_each_heap, steps=len(sizes), heaps=heaps)
+            x, y = tree_map_only(Tensor, repeated, self.batches.draw(len(sizes) * batch))
+            labels = (y, *(t.repeat_interleave(batch).repeat(len(sizes)) for t in options))
+            own = self.on_all_ranks(replace(settings, batches=len(sizes)))
+            delta, summed = self.pgd(own, ball, Steps(sizes, decays), delta, x, labels, total)
             total = None if total is None else summed
         return delta
 
-    def ascend(
-        self,
-        rule: Rule,
-        steps: Steps,
-        delta: Tensor,
-        x: Tensor,
-        labels: tuple[Tensor, ...],
-        total: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        """`Ascent` on this rank's share of the batches."""
-        self.evaluations += len(steps.sizes) * len(x) // rule.batches * self.world
-        if self.world > 1:
-            rule = replace(rule, reduce=ranks.sum_over_ranks)
-        return self.ascent(rule, steps, delta, x, labels, total)
+    def on_all_ranks(self, settings: PgdSettings) -> PgdSettings:
+        """Settings under which each rank's batch is its share of one heap."""
+        return replace(settings, reduce=self.ranks.sum if self.ranks.world > 1 else None)
 
-    def jury(self, images: int) -> tuple[Tensor, Tensor]:
-        """Fitting images kept for choosing. The first call sets them aside, `images` at most."""
-        if self._jury is None:
-            images = max(min(images, _BLOCK_ELEMENTS // self.zeros.numel()) // self.world, 1)
-            self._jury = self._noted(*self.source.hold_out(images))
-        return self._jury
-
-    def judge(self, deltas: Tensor) -> tuple[Tensor, Tensor]:
-        """Each candidate's smooth and exact success rate on the jury."""
-        counts = deltas.new_zeros(len(deltas), 3)
-        for x, y in zip(*map(self._passes, self.jury(128)), strict=True):
-            perturbed = (self.space.perturb(x, delta[None], len(x)) for delta in deltas)
-            for row, logits in zip(counts, self.ascent.outputs(perturbed), strict=True):
-                row += self.margin.successes(logits, y)
-            self.evaluations += len(deltas) * len(x) * self.world // 2
-        counts = self.summed(counts).cpu()
-        smooth, exact = (counts[:, :2] / counts[:, 2:].clamp_min(1)).T
+    def validate(self, deltas: Tensor) -> tuple[list[float], list[float]]:
+        """Each candidate's smooth and exact success rate on the validation set."""
+        counts, (images, labels) = deltas.new_zeros(len(deltas), 3), self.batches.validation()
+        for rows in _parts(images):
+            x, y = images[rows], rows_of(labels, rows)
+            perturbed = (self.ball.apply(x, delta[None], len(x)) for delta in deltas)
+            for row, output in zip(counts, self.pgd.accelerator.outputs(perturbed), strict=True):
+                output = self.task.aligned(output, y)
+                successes = self.task.success(output, y)
+                row[0] += self.margin.smooth_success(output, y)
+                row[1] += successes.sum()
+                row[2] += (torch.ones_like(successes) * self.task.count(output, y)).sum()
+            self.pgd.gradients += len(deltas) * len(x) // 2
+        counts = self.ranks.sum(counts)
+        smooth, exact = (counts[:, :2] / counts[:, 2:].clamp_min(1)).T.tolist()
         return smooth, exact
 
-    def moves(self, scale_free: bool) -> bool:
-        """Whether most clean images have a gradient, under the margin or the cross-entropy."""
-        x, y = self.labelled(self.sample[:8], None)
-        ones = self.zeros.new_ones(len(x))
-        settings = (ones, ones, -ones.long()) if scale_free else ()
-        rule = Rule(self.margin if scale_free else self.cross_entropy(None), self.space, 1)
-        unit = self.zeros.new_ones((1,) * x.ndim)
-        start = torch.zeros_like(x, dtype=unit.dtype)
-        delta, _ = self.ascent(rule, Steps(unit, unit[None]), start, x, (y, *settings))
+    def has_gradients(self, scale_free: bool) -> bool:
+        """Whether most images have a gradient, under the margin or else the plain loss."""
+        x, y = self.batches.labelled(self.sample[:8], None)
+        ones = self.ball.radius.new_ones(len(x))
+        objective = self.margin if scale_free else self.task.objective()
+        labels = (y, ones, ones, -ones) if scale_free else (y,)
+        # Not at the clean images, where a distance from the clean output has no gradient.
+        largest = self.threat.largest(self.space, x.shape[1:])
+        generator = torch.Generator(x.device).manual_seed(0)
+        start = self.balls([largest / 255] * len(x)).noise(generator)
+        ball, spent = self.balls([largest]), self.pgd.gradients
+        steps = Steps(ball.radius[None] / 2)
+        delta, _ = self.pgd(PgdSettings(objective, 1), ball, steps, start, x, labels)
+        self.pgd.gradients = spent
         # A targeted attack has rightly nothing to do for an image that is already at the target.
-        share = delta.flatten(1).any(1).float().mean()
-        return bool(self.agreed(share) >= (0.5 if self.target is None else 0.1))
-
-    def agreed(self, tensor: Tensor) -> Tensor:
-        """The first rank's value of something random."""
-        return ranks.from_first_rank(tensor) if self.world > 1 else tensor
-
-    def summed(self, tensor: Tensor) -> Tensor:
-        return ranks.sum_over_ranks(tensor) if self.world > 1 else tensor
-
-    def gathered(self, tensor: Tensor) -> Tensor:
-        """Every rank's rows, end to end."""
-        return torch.cat(ranks.values_of_all(tensor)) if self.world > 1 else tensor
-
-    @cached_property
-    def flops(self) -> int:
-        """Of one image's input gradient, counting convolutions and matrix products."""
-        from torch.utils.flop_counter import FlopCounterMode
-
-        # Without gradients the counter fails on a view of a weight, and misses fused attention.
-        with evaluating(self.model, self.zeros.device), torch.enable_grad():
-            x = own_input(self.model, self.sample[:2])
-            with FlopCounterMode(display=False) as counter:
-                self.model(x)
-        return max(counter.get_total_flops(), self.zeros.numel())
-
-    def _require_labels(self, first: Tensor) -> None:
-        """Void has no gradient, so any perturbation would pass for the best."""
-        void = ignored_label(self.ignore_index, self.classes)
-        labels = chain([first], (y for _, y in self.source.batches() if y is not None))
-        counted = any(bool((y.long() != void).any()) for y in labels)
-        if not self.summed(first.new_tensor(counted, dtype=torch.int64)):
-            raise ValueError("every label is void, so there is nothing to attack")
-
-    def _noted(self, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor]:
-        batch = self.labelled(x, y)
-        self._seen.append(digests(x, self.space))
-        return batch
-
-    def _passes(self, batch: Tensor) -> tuple[Tensor, ...]:
-        """Images or their labels, in parts small enough for one forward pass on any device."""
-        return batch.split(max(_PASS_ELEMENTS["cpu"] // self.zeros.numel(), 1))
-
-    def _predict(self, x: Tensor) -> Tensor:
-        predictions = [logits.max(1).indices for logits in self.ascent.outputs(self._passes(x))]
-        return torch.cat(predictions).view(len(x), *self._label_size)
+        share = moved(delta, start).float().mean()
+        return bool(self.ranks.broadcast(share) >= (0.5 if self.target is None else 0.1))
 
 
-def _as_mask(mask: Tensor | None, like: Tensor) -> Tensor:
-    if mask is None:
-        return like.new_ones((1,) * like.ndim)
-    mask = torch.as_tensor(mask).detach().to(like.device, like.dtype)
-    if mask.ndim > like.ndim or any(
-        size not in (1, full)
-        for size, full in zip(mask.shape[::-1], like.shape[::-1], strict=False)
-    ):
-        raise ValueError(
-            f"a mask of shape {list(mask.shape)} does not fit images of {list(like.shape[1:])}"
-        )
-    if not (mask.min() >= 0 and 0 < mask.max() <= 1):
-        raise ValueError("a mask's values must lie between 0 and 1, and not all be 0")
-    return torch.empty_like(like).copy_(mask)
+def _parts(images: Tensor) -> list[slice]:
+    """The rows of each part that is small enough for a forward pass on any device."""
+    size = max(_BATCH_ELEMENTS["cpu"] // images[0].numel(), 1)
+    return [slice(first, first + size) for first in range(0, len(images), size)]
+
+
+def _predict(accelerator: Accelerator, task: Task, x: Tensor) -> Any:
+    outputs = accelerator.outputs(x[rows] for rows in _parts(x))
+    return joined([task.predict(output) for output in outputs])
 
 
 def _for_each_heap(tensor: Tensor, steps: int, heaps: int) -> Tensor:
@@ -251,4 +177,4 @@ def _accumulating(steps: Steps, parts: int) -> Steps:
     first = sizes.new_zeros(len(steps.sizes)) if steps.decays is None else steps.decays
     decays = first.new_ones(len(sizes), *first.shape[1:])
     decays[::parts] = first
-    return Steps(steps.eps, sizes, decays)
+    return Steps(sizes, decays)

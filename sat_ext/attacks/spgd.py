@@ -6,10 +6,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from sat_ext.attacks.ascent import Rule, Steps
 from sat_ext.attacks.method import Hints, Method
-from sat_ext.attacks.objective import PAPER_CAP
+from sat_ext.attacks.pgd import PgdSettings, Steps
 from sat_ext.attacks.problem import Problem
+from sat_ext.runtime.transfer import to_tensor
+from sat_ext.tasks import PAPER_CAP
+from sat_ext.threats import Ball
 
 # Batch size, gamma and beta, for one label an image and for dense labels.
 _DEFAULTS = {False: (16, 0.975, 4.0), True: (5, 0.99, 2.0)}
@@ -24,6 +26,7 @@ class Spgd(Method):
     """
 
     name: ClassVar[str] = "spgd"
+    many_radii: ClassVar[bool] = True
     counts: ClassVar = {"steps": 1, "batch_size": 1}
 
     steps: int = 200
@@ -33,17 +36,16 @@ class Spgd(Method):
     momentum: float = 0.0
     cap: float | None = PAPER_CAP
 
-    def fit(self, problem: Problem, eps: Tensor, hints: Hints) -> Tensor:
-        """Takes several radii at once, as heaps."""
-        batch_size, gamma, beta = _DEFAULTS[problem.dense]
-        count = self.steps
+    def fit(self, problem: Problem, ball: Ball, hints: Hints) -> Tensor:
+        batch_size, gamma, beta = _DEFAULTS[problem.task.dense]
+        count, radius = self.steps, ball.radius
         if self.budget is not None:
             count = min(count, self.budget)
             batch_size = round(self.budget / count)
-        shares = (self.gamma or gamma) ** torch.arange(count, dtype=torch.float64)
-        shares = (shares * (self.beta or beta) / shares.sum()).to(eps)
+        shares = (self.gamma or gamma) ** torch.arange(count, dtype=torch.float64, device="cpu")
+        shares = to_tensor(shares * (self.beta or beta) / shares.sum(), radius)
         decays = torch.full_like(shares, self.momentum) if self.momentum else None
-        steps = Steps(eps, shares.view(-1, *[1] * eps.ndim) * eps, decays)
-        rule = Rule(problem.cross_entropy(self.cap), problem.space, self.batch_size or batch_size)
-        start = torch.empty_like(problem.zeros.expand(len(eps), *problem.zeros.shape[1:]))
-        return problem.climb(rule, steps, problem.agreed(start.uniform_(-1, 1) * eps))
+        steps = Steps(shares.view(-1, *[1] * radius.ndim) * radius, decays)
+        objective = problem.task.objective(self.cap, until_fooled=True)
+        settings = PgdSettings(objective, self.batch_size or batch_size)
+        return problem.climb(settings, ball, steps, problem.ranks.broadcast(ball.start()))

@@ -23,8 +23,10 @@ from sat_ext.evaluation.scoring import Scorer, evaluate
 from sat_ext.examples import EXAMPLES_FILE, Examples
 from sat_ext.files import write_file
 from sat_ext.runtime import ranks
-from sat_ext.runtime.model import fit_to_labels, infer
+from sat_ext.runtime.model import infer
 from sat_ext.runtime.pixels import PixelSpace
+from sat_ext.tasks import Classification
+from sat_ext.tasks.logits import fit_to_labels, logits_of
 
 PERTURBATION_FILE = "perturbation.safetensors"
 _SHOWN_RADII = 5
@@ -97,7 +99,7 @@ class _Assessment:
         unseen = _unseen(data.test, plan.perturbation)
         self.left_out = len(data.test) - len(unseen)
         self.test = unseen.spread(plan.test_images or (100 if data.dense else 2000))
-        self.scorer = Scorer(model, self.test, None, across_ranks=True)
+        self.scorer = Scorer(model, self.test, Classification(), across_ranks=True)
         self.common: dict[str, Any] = {"across_ranks": True, "fast": plan.fast}
         self.attack: dict[str, Any] = self.common | {
             "method": plan.method,
@@ -129,7 +131,7 @@ class _Assessment:
         if out is not None and ranks.rank() == 0:  # Before anything else can fail.
             perturbation.save(out / PERTURBATION_FILE)
 
-        if plan.analyses and best.eps > 0:
+        if plan.analyses and best.eps > 0 and perturbation.reliable:
             self.progress("analysing", None)
             # At the radius that was sought the ladder would be full from its first rung.
             analysed = best
@@ -180,11 +182,7 @@ class _Assessment:
 
     def _noise_rate(self, like: Perturbation) -> float:
         """One pattern of signs at every radius, so that the control's curve is smooth."""
-        generator = torch.Generator().manual_seed(self.plan.seed)
-        signs = torch.randint(2, like.delta.shape, generator=generator) * 2.0 - 1
-        if like.mask is not None:
-            signs *= like.mask.cpu()
-        return self.scorer(_scaled(like, like.eps, signs)).success_rate
+        return self.scorer(like.like_noise(self.plan.seed)).success_rate
 
     def _analyses(self, perturbation: Perturbation) -> dict[str, Any]:
         # Both attack every image many times, so the larger the images, the fewer of them.
@@ -194,9 +192,7 @@ class _Assessment:
         rungs = risk_ladder(self.model, few, perturbation, batch_size=batch_size, **self.common)
         both = {"eps": perturbation.eps, "images": len(few)}
         ladder = [{"sharedness": sharedness, "rate": rate} for sharedness, rate in rungs.items()]
-        accuracy = pgd_accuracy(
-            self.model, few, perturbation.eps, mask=perturbation.mask, **self.common
-        )
+        accuracy = pgd_accuracy(self.model, few, threat=perturbation.threat, **self.common)
         return {"ladder": both | {"rungs": ladder}, "pgd": both | {"accuracy": accuracy}}
 
     def _examples(self, best: Trial, curve: list[Trial]) -> Examples:
@@ -207,7 +203,7 @@ class _Assessment:
         size = images.shape[2:] if self.data.dense else ()
 
         def predicted(pixels: Tensor) -> Any:
-            logits = fit_to_labels(infer(self.model, pixels / 255), size)
+            logits = fit_to_labels(infer(self.model, pixels / 255, logits_of), size)
             return logits.argmax(1).int().cpu().numpy()
 
         # Radii crowd around the result, so take the nearest to each of a few spread-out ones.

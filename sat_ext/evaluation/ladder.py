@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sat_ext.attacks.ascent import Rule, Steps
-from sat_ext.attacks.perturbation import Perturbation
-from sat_ext.attacks.problem import Problem
+from sat_ext.attacks import Perturbation, PgdSettings, Problem, Steps
+from sat_ext.attacks.heap import NO_GRADIENT
 from sat_ext.data.sources import Data
-from sat_ext.ops.arguments import ignored_label
-from sat_ext.runtime.model import fit_to_labels, infer
+from sat_ext.runtime.model import infer, unwrap
 from sat_ext.runtime.pixels import PixelSpace, Statistic
+from sat_ext.tasks import Task, as_task
+from sat_ext.threats import Threat, as_threat
 
 
 def risk_ladder(
@@ -20,6 +21,7 @@ def risk_ladder(
     data: Data,
     perturbation: Perturbation,
     *,
+    task: Task | None = None,
     batch_size: int = 64,
     steps: int = 10,
     ignore_index: int | None = None,
@@ -28,7 +30,7 @@ def risk_ladder(
 ) -> dict[int | None, float]:
     """The attack's success rate on `data` by sharedness: 1, 2, 4, ..., `batch_size`, and None.
 
-    None is the universal `perturbation`, whose radius, target and mask all levels share. Every
+    None is the universal `perturbation`, whose threat and target all levels share. Every
     heap starts from the perturbation of the heap that contains it, and keeps that unless it finds a
     better one, so the rate cannot rise with the sharedness. `batch_size` is a power of two.
     """
@@ -37,25 +39,27 @@ def risk_ladder(
     problem = Problem(
         model,
         data,
+        perturbation.threat,
+        as_task(task, ignore_index, unwrap(model)),
         perturbation.space,
         target=perturbation.target,
-        mask=perturbation.mask,
-        ignore_index=ignore_index,
         across_ranks=across_ranks,
         fast=fast,
     )
-    perturbation(problem.source.example)  # Refuses one of another size.
+    perturbation(problem.sample)  # Refuses one of another size.
     levels = [batch_size >> halvings for halvings in range(batch_size.bit_length())]
-    start = problem.space.to_tensor_units(perturbation.delta[None].to(problem.zeros))
-    rates = _descend(problem, start, perturbation.eps, levels, steps)
+    start = problem.space.to_tensor_units(perturbation.delta[None].to(problem.ball.radius))
+    rates = _descend(problem, start, levels, steps)
     return dict(zip([*reversed(levels), None], reversed(rates), strict=True))
 
 
 def pgd_accuracy(
     model: nn.Module,
     data: Data,
-    eps: float,
+    eps: float | None = None,
     *,
+    threat: Threat | None = None,
+    task: Task | None = None,
     steps: int = 20,
     mask: Tensor | None = None,
     bounds: Sequence[float] = (0.0, 1.0),
@@ -69,59 +73,56 @@ def pgd_accuracy(
 
     It is usually far below the accuracy under a universal perturbation of the same radius.
     """
-    space = PixelSpace.of(bounds, mean, std)
-    space.check_radius(eps)
     problem = Problem(
         model,
         data,
-        space,
-        mask=mask,
-        ignore_index=ignore_index,
+        as_threat(eps, threat, mask),
+        as_task(task, ignore_index, unwrap(model)),
+        PixelSpace.of(bounds, mean, std),
         across_ranks=across_ranks,
         fast=fast,
     )
-    return 1 - _descend(problem, problem.zeros, eps, [1], steps)[-1]
+    return 1 - _descend(problem, problem.origin(problem.ball), [1], steps)[-1]
 
 
-def _descend(
-    problem: Problem, start: Tensor, eps: float, levels: list[int], count: int
-) -> list[float]:
+def _descend(problem: Problem, start: Tensor, levels: list[int], count: int) -> list[float]:
     """The success rate of `start`, and then of each level. Each divides the one before."""
     if count < 1:
         raise ValueError(f"steps must be at least 1, not {count}")
-    radius = problem.radii([eps])
-    shares = torch.linspace(1, 0.1, count).to(radius).view(-1, *[1] * radius.ndim)
-    steps = Steps(radius, shares * max(0.5, 4 / count) * radius)
+    if not problem.has_gradients(scale_free=True):
+        raise ValueError(NO_GRADIENT)
+    ball, radius, task = problem.ball, problem.ball.radius, problem.task
+    shares = torch.linspace(1, 0.1, count, device=radius.device).to(radius).view(-1, *radius.shape)
+    steps = Steps(shares * max(0.5, 4 / count) * radius)
     totals = torch.zeros(len(levels) + 2, dtype=torch.int64, device=radius.device)
-    for batch in problem.source.batches(levels[0]):
-        x, y = problem.labelled(*batch)
-        if problem.predicts_labels:  # Those are the stand-in's predictions, unfit for a score.
-            y = infer(problem.model, x).max(1).indices.view_as(y)
+    for batch in problem.batches.source.batches(levels[0]):
+        x, y = problem.batches.labelled(*batch)
+        if problem.batches.predicts_labels:  # The accelerated model's are unfit for a score.
+            y = task.predict(infer(problem.model, x, task.read))
         each = start.expand_as(x)
         wins, labels = _successes(problem, x, y, each)
-        totals[0] += labels
-        totals[1] += wins.sum()
-        # Every image that is not yet fooled pulls, however far it is from the boundary.
-        settings = tuple(radius.new_full((len(x),), value) for value in (0.15, 1.0, -1.0))
-        for number, sharedness in enumerate(levels, 2):
-            rule = Rule(problem.margin, problem.space, sharedness)
-            delta, _ = problem.ascent(rule, steps, each[::sharedness].clone(), x, (y, *settings))
+        sums = [labels.sum(), wins.sum()]
+        # Every image that is not yet fooled has a gradient, however far it is from the boundary.
+        options = tuple(radius.new_full((len(x),), value) for value in (0.15, 1.0, -1.0))
+        for sharedness in levels:
+            settings = PgdSettings(problem.margin, sharedness)
+            delta, _ = problem.pgd(
+                settings, ball, steps, each[::sharedness].clone(), x, (y, *options)
+            )
             heap = torch.arange(len(x), device=x.device) // sharedness
             new_wins, _ = _successes(problem, x, y, delta[heap])
-            gains = wins.new_zeros(math.ceil(len(x) / sharedness)).index_add_(
-                0, heap, new_wins - wins
-            )
-            better = gains[heap] >= 0
+            gains = wins.new_zeros(math.ceil(len(x) / sharedness))
+            better = gains.index_add_(0, heap, new_wins - wins)[heap] >= 0
             each = delta[heap].where(better.view(-1, *[1] * (x.ndim - 1)), each)
             wins = new_wins.where(better, wins)
-            totals[number] += wins.sum()
-    labels, *successes = problem.summed(totals).tolist()
+            sums.append(wins.sum())
+        totals = totals + torch.stack(sums)
+    labels, *successes = problem.ranks.sum(totals).tolist()
     return [n / labels for n in successes]
 
 
-def _successes(problem: Problem, x: Tensor, y: Tensor, each: Tensor) -> tuple[Tensor, Tensor]:
-    """By the user's own model: each image's successes, and all the labels that count."""
-    logits = fit_to_labels(infer(problem.model, problem.space.perturb(x, each, 1)), y.shape[1:])
-    counted = y != ignored_label(problem.ignore_index, problem.classes)
-    wins = ((logits.max(1).indices == y) == (problem.target is not None)) & counted
-    return wins.reshape(len(x), -1).sum(1), counted.sum()
+def _successes(problem: Problem, x: Tensor, y: Any, each: Tensor) -> tuple[Tensor, Tensor]:
+    """Each image's successes on the user's own model, and how many it could have."""
+    output = infer(problem.model, problem.ball.apply(x, each, 1), problem.task.read)
+    wins = problem.task.success(output, y) + 0
+    return wins, torch.ones_like(wins) * problem.task.count(output, y)

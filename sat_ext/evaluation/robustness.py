@@ -3,22 +3,24 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sat_ext.attacks.method import Hints, Method
-from sat_ext.attacks.perturbation import Perturbation
-from sat_ext.attacks.portfolio import Portfolio
-from sat_ext.attacks.problem import Problem
-from sat_ext.attacks.spgd import Spgd
-from sat_ext.attacks.universal import NO_GRADIENT, NOISE_WINS, as_method, as_perturbation
+from sat_ext.attacks import Hints, Method, Perturbation, Problem
+from sat_ext.attacks.method import as_method
+from sat_ext.attacks.universal import NO_GRADIENT, NOISE_WINS, as_perturbation
 from sat_ext.data.digests import digests
 from sat_ext.data.sources import Data, Source
 from sat_ext.evaluation import search
 from sat_ext.evaluation.scores import Scores
 from sat_ext.evaluation.scoring import Scorer
+from sat_ext.registry import NORMS
+from sat_ext.runtime.model import unwrap
 from sat_ext.runtime.pixels import PixelSpace, Statistic
+from sat_ext.tasks import Task, as_task
+from sat_ext.threats import Threat
 
 _IDLE_ELEMENTS = 1 << 18
 _STREAMED_BATCHES = 16
@@ -42,7 +44,7 @@ class Robustness:
     """An upper bound on a model's universal robustness, with its proof."""
 
     eps: float | None
-    """In pixel units. 0 if the clean data meets the rate; None if no radius did."""
+    """The radius in pixel units: 0 if the clean data meets the rate; None if no radius did."""
     rate: float
     perturbation: Perturbation
     """The one that proves `eps`; if there is none, the strongest found."""
@@ -63,9 +65,11 @@ def universal_robustness(
     test_data: Data,
     rate: float | None = None,
     *,
+    norm: str | type[Threat] = "linf",
+    task: Task | None = None,
     method: str | Method = "portfolio",
     budget: int | None = None,
-    target: int | Tensor | None = None,
+    target: Any = None,
     mask: Tensor | None = None,
     bounds: Sequence[float] = (0.0, 1.0),
     mean: Statistic = None,
@@ -83,7 +87,8 @@ def universal_robustness(
     ten halvings of the pixel range.
 
     Args:
-        rate: 0.75 by default, and 0.95 for dense labels.
+        rate: The success to reach; by default the task's `goal`: 0.75, or 0.95 for dense labels.
+        norm: `linf` or `l2`, or a subclass of `Threat`.
         budget: The input gradients for each radius.
         progress: Called after each radius.
 
@@ -92,20 +97,16 @@ def universal_robustness(
     if rate is not None and not 0 < rate <= 1:
         raise ValueError(f"rate must be a fraction above 0 and at most 1, not {rate}")
     method = as_method(method, budget)
+    task, space = as_task(task, ignore_index, unwrap(model)), PixelSpace.of(bounds, mean, std)
+    threat = (NORMS.find(norm) if isinstance(norm, str) else norm)(0.0, mask)
     problem = Problem(
-        model,
-        fit_data,
-        PixelSpace.of(bounds, mean, std),
-        target=target,
-        mask=mask,
-        ignore_index=ignore_index,
-        across_ranks=across_ranks,
-        fast=fast,
+        model, fit_data, threat, task, space, target=target, across_ranks=across_ranks, fast=fast
     )
-    scorer = Scorer(model, test_data, ignore_index, across_ranks)
+    method.check(problem)
+    scorer = Scorer(model, test_data, task, space, across_ranks)
     scorer.source.keep()
     _require_apart(problem, scorer.source)
-    trials = _Trials(problem, method, scorer, rate or (0.95 if problem.dense else 0.75), progress)
+    trials = _Trials(problem, method, scorer, rate or problem.task.goal, progress)
     return trials.conclude()
 
 
@@ -124,14 +125,15 @@ class _Trials:
         self._unit_deltas: dict[float, Tensor] = {}
 
     def conclude(self) -> Robustness:
-        problem, span = self.problem, self.problem.space.span
-        clean = self._score(problem.zeros, 0.0, self.method.name)
+        problem = self.problem
+        span = problem.threat.largest(problem.space, problem.sample.shape[1:])
+        clean = self._score(problem.ball.zeros(), 0.0, self.method.name)
         if self._succeeds(clean):
             met = f"The rate of {self.rate:.0%} is met with no perturbation at all."
             return self._result(clean, clean, clean, None, met)
 
-        doubt = None if problem.moves(self.method.scale_free) else NO_GRADIENT
-        if isinstance(self.method, Portfolio):
+        doubt = None if problem.has_gradients(self.method.scale_free) else NO_GRADIENT
+        if self.method.warm_starts:
             search.persistent(self._attack, span)
         else:
             search.bisect(self._attack, span, _depth(problem, self.method))
@@ -157,7 +159,7 @@ class _Trials:
         return self._result(best, noise, clean, doubt, note)
 
     def _attack(self, radii: list[float]) -> list[bool]:
-        deltas = self.method.fit(self.problem, self.problem.radii(radii), self._hints(radii[0]))
+        deltas = self.method.fit(self.problem, self.problem.balls(radii), self._hints(radii[0]))
         trials = []
         for delta, eps in zip(deltas.split(1), radii, strict=True):
             self._unit_deltas[eps] = delta / eps
@@ -183,7 +185,7 @@ class _Trials:
         return Hints(torch.cat(starts) if starts else None, self.rate)
 
     def _noise(self, eps: float) -> Trial:
-        return self._score(self.problem.noise(self.problem.radii([eps])), eps, "noise")
+        return self._score(self.problem.noise(self.problem.balls([eps])), eps, "noise")
 
     def _noise_succeeds(self, radii: list[float]) -> list[bool]:
         trials = [self._noise(eps) for eps in radii]
@@ -206,15 +208,15 @@ class _Trials:
         self, best: Trial, noise: Trial, clean: Trial, doubt: str | None, note: str | None
     ) -> Robustness:
         notes = (*filter(None, (doubt, note)), *best.perturbation.notes)
-        unsaid = self.problem.target is None and not self.problem.predicts_labels
+        unsaid = self.problem.target is None and not self.problem.batches.predicts_labels
         if unsaid and not self.scorer.source.labelled:
             notes += (_NO_TEST_LABELS,)
         perturbation = replace(
             best.perturbation,
             reliable=doubt is None,
             notes=notes,
-            evaluations=self.problem.evaluations,
-            execution=self.problem.ascent.execution,
+            evaluations=self.problem.gradients,
+            execution=self.problem.pgd.accelerator.execution,
         )
         curve = (trial for trial in self.tried if trial.perturbation.method != "noise")
         return Robustness(
@@ -231,9 +233,9 @@ class _Trials:
 
 
 def _depth(problem: Problem, method: Method) -> int:
-    """Halvings at a time. Where a batch leaves a GPU idle, S-PGD takes three radii at once."""
-    small = 16 * problem.zeros.numel() <= _IDLE_ELEMENTS
-    return 2 if isinstance(method, Spgd) and small and not problem.zeros.is_cpu else 1
+    """How many halvings to make at once. Two, as three radii, if one would leave a GPU idle."""
+    small = 16 * problem.sample[0].numel() <= _IDLE_ELEMENTS
+    return 2 if method.many_radii and small and not problem.sample.is_cpu else 1
 
 
 def _require_apart(problem: Problem, test: Source) -> None:
@@ -243,10 +245,10 @@ def _require_apart(problem: Problem, test: Source) -> None:
         batches = islice(source.batches(), _STREAMED_BATCHES if source.count is None else None)
         own = torch.cat([digests(x, problem.space) for x, _ in batches]).cpu()
         # An image may be fitted on one rank and scored on another.
-        return problem.gathered(own)
+        return problem.ranks.gather(own)
 
     problem.space.check_images(test.example)
-    seen, tested = known(problem.source), known(test)
+    seen, tested = known(problem.batches.source), known(test)
     repeated = int(torch.isin(tested, seen).sum())
     if repeated > len(tested) / 10:
         raise ValueError(

@@ -5,32 +5,37 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sat_ext.runtime import ranks
+from sat_ext.runtime.ranks import Ranks
+from sat_ext.runtime.transfer import to_lists
+from sat_ext.tasks import Task
+from sat_ext.tasks.task import per_image
 
 _Z95 = 1.959964
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scores:
-    """Fractions of the images, or of the pixels that are not void. None without labels."""
+    """Fractions of the images, or of the pixels that are not void. None where it does not apply."""
 
     images: int
-    accuracy: float | None
-    clean_accuracy: float | None
+    accuracy: float | None = None
+    clean_accuracy: float | None = None
     fooling_rate: float
     """Predictions that the perturbation changed, whether they were right or not."""
     target_rate: float | None
     """Agreement with the perturbation's target."""
     success_rate: float
-    """What an attack is after: `target_rate`, or else `error_rate`, or else `fooling_rate`."""
+    """The task's `success`. For classes: `target_rate`, else `error_rate`, else `fooling_rate`."""
     interval: tuple[float, float]
     """95% confidence for `success_rate`, with images, not pixels, as the independent draws."""
-    mean_iou: float | None
-    class_iou: tuple[float | None, ...] = field(repr=False)
+    chance_accuracy: float | None = field(default=None, repr=False)
+    """The accuracy that the same predictions would have if they were shuffled."""
+    mean_iou: float | None = None
+    class_iou: tuple[float | None, ...] = field(default=(), repr=False)
     """None for a class that is neither labelled nor predicted; the mean leaves those out."""
-    predicted: tuple[int, ...] = field(repr=False)
+    predicted: tuple[int, ...] = field(default=(), repr=False)
     """How often each class was predicted."""
 
     @property
@@ -39,7 +44,7 @@ class Scores:
 
     @property
     def entropy(self) -> float:
-        """Of the predicted classes, in bits. It is near 0 when an attack makes one class win."""
+        """The predicted classes' entropy in bits: near 0 when an attack makes one class win."""
         total = sum(self.predicted)
         return sum(n / total * math.log2(total / n) for n in self.predicted if n)
 
@@ -49,75 +54,49 @@ class Scores:
 
 
 class Tally:
-    """Sums over batches, from which all the scores follow."""
+    """Sums over batches, from which all the scores follow. They stay on the device."""
 
-    def __init__(self, classes: int, void: int, device: torch.device) -> None:
-        self.classes, self.void = classes, void
-        # The confusion matrix's diagonal, row sums and column sums; whole, it can be huge.
-        self.confusion = torch.zeros(3, classes, dtype=torch.int64)
-        self.counts = torch.zeros(3, dtype=torch.int64)
-        # Over the images, the products of (successes, labels that count) with each other and 1.
-        self.moments = torch.zeros(3, 3, dtype=torch.float64)
-        self.device = device
+    def __init__(self, task: Task, labelled: bool, target: Tensor | None) -> None:
+        self.task, self.labelled, self.target = task, labelled, target
+        self._sums: list[Any] = [0, 0, 0]
 
-    def add(self, found: Tensor, clean: Tensor, y: Tensor | None, target: Tensor | None) -> None:
-        truth = clean if y is None else y
-        counted = truth != self.void
-        right = (found == truth) & counted
-        for row, labels in enumerate((truth[right], truth[counted], found[counted])):
-            self.confusion[row] += labels.bincount(minlength=self.classes).cpu()
-        changed, clean_right = ((found != clean) & counted), ((clean == truth) & counted)
-        self.counts += torch.tensor([len(found), int(changed.sum()), int(clean_right.sum())])
+    def add(self, output: Any, clean: Any, y: Any, kept: Tensor) -> None:
+        """Count the `kept` images of a batch, whose unperturbed prediction is `clean`."""
+        goal = clean if y is None else y
+        if self.target is not None:
+            goal = self.target.expand(len(kept), *self.target.shape)
+        successes = per_image(self.task.success(output, goal), "success") * kept
+        counts = self.task.count(output, goal) * kept
+        wide = torch.float32 if kept.is_mps else torch.float64
+        columns = torch.stack([part.to(wide) for part in (successes, counts, counts > 0)])
+        # The products of the three with each other give the rate and its variance.
+        parts = (
+            kept.sum(),
+            (columns[:, None] * columns).sum(2),
+            self.task.tally(output, clean, y, kept),
+        )
+        self._sums = [total + part for total, part in zip(self._sums, parts, strict=True)]
 
-        success = counted & ~right
-        if target is not None:
-            target = _resized(target, found.shape[1:]).expand_as(found)
-            counted = target != self.void
-            success = (found == target) & counted
-        per_image = [t.reshape(len(found), -1).sum(1).cpu() for t in (success, counted)]
-        columns = torch.stack([*per_image, per_image[1] > 0]).double()
-        self.moments += columns @ columns.T
-
-    def sum_over_ranks(self) -> None:
-        for tensor in (self.confusion, self.counts, self.moments):
-            tensor.copy_(ranks.sum_over_ranks(tensor.to(self.device)))
-
-    def scores(self, labelled: bool, targeted: bool) -> Scores:
-        right, labels, predicted = self.confusion.tolist()
-        images, changed, clean_right = self.counts.tolist()
-        total = sum(labels)
-        if total == 0 or self.moments[2, 2] == 0:
+    def scores(self, ranks: Ranks) -> Scores:
+        (images,), moments, tally = to_lists(*map(ranks.sum, self._sums))
+        if moments[-1] == 0:
             raise ValueError("every label is void, so there is nothing to score")
-        unions = (a + b - both for both, a, b in zip(right, labels, predicted, strict=True))
-        iou = tuple(both / n if n else None for both, n in zip(right, unions, strict=True))
-        present = [value for value in iou if value is not None]
-        rate, interval = _rate(self.moments)
+        rate, interval = _rate(moments)
         return Scores(
-            images=images,
-            accuracy=sum(right) / total if labelled else None,
-            clean_accuracy=clean_right / total if labelled else None,
-            fooling_rate=changed / total,
-            target_rate=rate if targeted else None,
+            images=int(images),
+            target_rate=None if self.target is None else rate,
             success_rate=rate,
             interval=interval,
-            mean_iou=sum(present) / len(present) if labelled else None,
-            class_iou=iou if labelled else (),
-            predicted=tuple(predicted),
+            **self.task.scores(tally, moments[5], self.labelled),
         )
 
 
-def _resized(target: Tensor, size: torch.Size) -> Tensor:
-    if target.shape == size or target.ndim == 0:
-        return target
-    return nn.functional.interpolate(target[None, None].float(), size, mode="nearest")[0, 0].long()
-
-
-def _rate(moments: Tensor) -> tuple[float, tuple[float, float]]:
+def _rate(moments: list[float]) -> tuple[float, tuple[float, float]]:
     """The pooled success rate, and Wilson's interval at the sample size that its variance implies.
 
     With one label an image that size is the number of images.
     """
-    (squares, products, successes), (_, weights, labels), (_, _, images) = moments.tolist()
+    squares, products, successes, _, weights, labels, _, _, images = moments
     rate = successes / labels
     variance = (squares - 2 * rate * products + rate**2 * weights) / labels**2
     size = min(rate * (1 - rate) / variance, labels) if variance > 1e-15 else images

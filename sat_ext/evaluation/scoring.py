@@ -1,19 +1,21 @@
 """Scoring the user's own model, unchanged, with or without a perturbation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from sat_ext.attacks.heap import HeapAdversary
-from sat_ext.attacks.perturbation import Perturbation
+from sat_ext.attacks import HeapAdversary, Perturbation
+from sat_ext.attacks.heap import NO_GRADIENT
 from sat_ext.data.sources import Data, Source
 from sat_ext.evaluation.scores import Scores, Tally
-from sat_ext.ops.arguments import ignored_label
-from sat_ext.runtime import ranks
-from sat_ext.runtime.labels import LabelRange, as_labels
-from sat_ext.runtime.model import device_of, fit_to_labels, infer, unwrap
+from sat_ext.runtime.model import device_of, infer, unwrap
 from sat_ext.runtime.pixels import PixelSpace, Statistic
+from sat_ext.runtime.ranks import Ranks
+from sat_ext.runtime.transfer import to_lists
+from sat_ext.tasks import Task, as_task
 
 
 def evaluate(
@@ -21,6 +23,7 @@ def evaluate(
     data: Data,
     perturbation: Perturbation | HeapAdversary | None = None,
     *,
+    task: Task | None = None,
     bounds: Sequence[float] | None = None,
     mean: Statistic = None,
     std: Statistic = None,
@@ -33,82 +36,90 @@ def evaluate(
         data: `(x, y)`, a `Dataset` or a `DataLoader` that the perturbation was not fitted to.
         perturbation: A universal one, or a `HeapAdversary` to attack each batch afresh.
         bounds, mean, std: The pixel space of `data`, if it is not the perturbation's own.
-        ignore_index, across_ranks: As in `universal_attack`.
+        task, ignore_index, across_ranks: As in `universal_attack`.
     """
-    if not (bounds is None and mean is None and std is None) and perturbation is not None:
-        if not isinstance(perturbation, Perturbation):
+    if not isinstance(perturbation, Perturbation | HeapAdversary | None):
+        kind = type(perturbation).__name__
+        raise TypeError(f"expected a Perturbation or a HeapAdversary, not {kind}")
+    space = PixelSpace() if perturbation is None else perturbation.space
+    if not (bounds is None and mean is None and std is None):
+        if isinstance(perturbation, HeapAdversary):
             raise ValueError("give bounds, mean and std to the HeapAdversary, not to evaluate")
-        space = PixelSpace.of(bounds or perturbation.space.bounds, mean, std)
-        perturbation = perturbation.into(space)
-    return Scorer(model, data, ignore_index, across_ranks)(perturbation)
+        space = PixelSpace.of(bounds or space.bounds, mean, std)
+        perturbation = perturbation and perturbation.into(space)
+    if task is None and isinstance(perturbation, HeapAdversary):
+        task = perturbation.task
+    task = as_task(task, ignore_index, unwrap(model))
+    return Scorer(model, data, task, space, across_ranks)(perturbation)
 
 
 class Scorer:
-    """Scores many perturbations on one data set."""
+    """Scores many perturbations on one data set, waiting for a GPU once a batch."""
 
     def __init__(
-        self, model: nn.Module, data: Data, ignore_index: int | None, across_ranks: bool
+        self,
+        model: nn.Module,
+        data: Data,
+        task: Task,
+        space: PixelSpace = PixelSpace(),  # noqa: B008 (it is frozen)
+        across_ranks: bool = False,
     ) -> None:
-        self.model, self.ignore_index = unwrap(model), ignore_index
-        self.across_ranks = across_ranks
-        shard = (ranks.rank(), ranks.world_size()) if across_ranks else (0, 1)
-        self.source = Source(data, device_of(self.model, data), shard)
-        self._clean: dict[tuple[int, torch.Size | None], tuple[Tensor, int]] = {}
+        self.model, self.task, self.space = unwrap(model), task, space
+        self.ranks = ranks = Ranks.of(across_ranks)
+        self.source = Source(data, device_of(self.model, data), (ranks.rank, ranks.world))
+        self._predictions: dict[Any, tuple[Tensor, torch.dtype]] = {}
 
-    def __call__(self, perturbation: Perturbation | HeapAdversary | None = None) -> Scores:
-        perturb, target, multiple = _applier(perturbation, self.source.device)
+    def __call__(self, attack: Perturbation | HeapAdversary | None = None) -> Scores:
+        adversary = attack if isinstance(attack, HeapAdversary) else None
+        universal = attack.to(self.source.device) if isinstance(attack, Perturbation) else None
         tally: Tally | None = None
-        for number, (x, y) in enumerate(self.source.batches(multiple)):
-            if not x.is_floating_point():
-                raise TypeError(f"images must be floating point, not {x.dtype}: divide by 255")
-            y = None if y is None else as_labels(y, x)
-            size = y.shape[1:] if y is not None else None if target is None else target.shape
-            clean, classes = self._predict_clean(x, size, number if multiple == 1 else None)
-            for labels in (y, target):
-                if labels is not None:
-                    LabelRange.of(labels, self.ignore_index).check(classes)
-            found = clean
-            if perturb is not None:
-                found, _ = self._predict(perturb(x, clean if y is None else y), size)
-            tally = tally or Tally(classes, ignored_label(self.ignore_index, classes), x.device)
-            tally.add(found, clean, y, target)
+        for number, (x, y) in enumerate(self.source.batches(getattr(attack, "sharedness", 1))):
+            extremes, task = self.space.summarise(x), self.task
+            y = None if y is None else task.labels(y, x)
+            x_adv = universal.apply(x) if universal else adversary.perturb(x, y) if adversary else x
+            output = infer(self.model, x_adv, task.read)
+            tally = tally or self._tally(output, x, universal)
+
+            pixels, labels, nan = to_lists(
+                extremes, None if y is None else task.summarise(y), _has_nan(output)
+            )
+            self.space.check_range(pixels, x.dtype)
+            task.check(labels, output)
+            if any(nan):  # It would count as a prediction of class 0.
+                raise ValueError("the model returned NaN: check its weights, and the images")
+
+            size = y if y is not None or tally.target is None else tally.target[None]
+            output = output if size is None else task.aligned(output, size)
+            key = None if adversary else (number, tally.target is None)
+            clean = self._predict(x, size, key, output if attack is None else None)
+            tally.add(output, clean, y, x.new_ones(len(x), dtype=torch.bool))
+        if adversary and adversary.has_gradients is False:
+            raise ValueError(NO_GRADIENT)
         assert tally is not None
-        if self.across_ranks:
-            tally.sum_over_ranks()
-        return tally.scores(self.source.labelled, target is not None)
+        return tally.scores(self.ranks)
 
-    def _predict(self, x: Tensor, size: torch.Size | None) -> tuple[Tensor, int]:
-        logits = infer(self.model, x)
-        if size is not None:
-            logits = fit_to_labels(logits, size)
-        best = logits.max(1)
-        if best.values.isnan().any():  # It would count as a prediction of class 0.
-            raise ValueError("the model returned NaN: check its weights, and the images")
-        return best.indices, logits.shape[1]
+    def _tally(self, output: Any, x: Tensor, universal: Perturbation | None) -> Tally:
+        task, target = self.task.for_output(output, x), None
+        if universal is not None and universal.target is not None:
+            task, target = task.aimed(universal.target, output, x)
+        return Tally(task, self.source.labelled, target)
 
-    def _predict_clean(
-        self, x: Tensor, size: torch.Size | None, number: int | None
-    ) -> tuple[Tensor, int]:
+    def _predict(self, x: Tensor, size: Any, key: Any, output: Any) -> Any:
+        """The prediction for the clean images, whose `output` may be known already."""
+        if key in self._predictions:
+            return self._predictions[key][0].to(self._predictions[key][1])
+        if output is None:
+            output = infer(self.model, x, self.task.read)
+        clean = self.task.predict(output if size is None else self.task.aligned(output, size))
         # Only data in memory is sure to come back the same.
-        if number is None or self.source.count is None:
-            return self._predict(x, size)
-        if (number, size) not in self._clean:
-            predictions, classes = self._predict(x, size)
-            self._clean[number, size] = predictions.int(), classes
-        predictions, classes = self._clean[number, size]
-        return predictions.long(), classes
+        if key and self.source.count and isinstance(clean, Tensor) and clean.numel() <= x.numel():
+            self._predictions[key] = (
+                clean.int() if clean.dtype == torch.int64 else clean,
+                clean.dtype,
+            )
+        return clean
 
 
-def _applier(
-    perturbation: Perturbation | HeapAdversary | None, device: torch.device
-) -> tuple[Callable[[Tensor, Tensor], Tensor] | None, Tensor | None, int]:
-    """How to perturb a labelled batch, the target, and what batch sizes must be multiples of."""
-    if perturbation is None:
-        return None, None, 1
-    if isinstance(perturbation, HeapAdversary):
-        return perturbation, None, perturbation.sharedness
-    if not isinstance(perturbation, Perturbation):
-        kind = type(perturbation).__name__
-        raise TypeError(f"expected a Perturbation or a HeapAdversary, not {kind}")
-    universal = perturbation.to(device)
-    return lambda x, _: universal(x), universal.target, 1
+def _has_nan(output: Any) -> Tensor | None:
+    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.numel()]
+    return torch.stack([tensor.max().isnan() for tensor in tensors]) if tensors else None

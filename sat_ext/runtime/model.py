@@ -1,13 +1,13 @@
 """Calling a user's model, and leaving it as it was."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -53,49 +53,31 @@ def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
                 module.training = mode
 
 
-def logits_of(output: Any) -> Tensor:
-    """The logits [N, C, ...] in whatever a model returned."""
-    if isinstance(output, Tensor):
-        if output.ndim < 2 or output.shape[1] < 2:
-            raise ValueError(
-                f"the model must return logits [N, C, ...] with C >= 2, not {list(output.shape)}"
-            )
-        return output
-    if getattr(output, "logits", None) is not None:
-        return logits_of(output.logits)
-    if isinstance(output, Mapping):
-        keys = [key for key in ("logits", "out") if key in output] or list(output)
-        if len(keys) != 1:
-            raise ValueError(
-                f"cannot tell which of the model's outputs {list(output)} are the logits: "
-                "return them alone, or as 'logits' or 'out'"
-            )
-        return logits_of(output[keys[0]])
-    if isinstance(output, tuple | list) and output:
-        return logits_of(output[0])
-    raise TypeError(f"the model returned {type(output).__name__}, which holds no logits")
-
-
-def fit_to_labels(logits: Tensor, size: Sequence[int]) -> Tensor:
-    """Resize dense logits to `size`, the shape of one image's label."""
-    if logits.shape[2:] == tuple(size):
-        return logits
-    if not size and logits.shape[2:].numel() == 1:
-        return logits.flatten(1)
-    if logits.ndim != len(size) + 2:
-        raise ValueError(
-            f"logits of shape {list(logits.shape[1:])} an image do not fit "
-            f"labels of shape {list(size)} an image"
-        )
-    return F.interpolate(logits, size, mode=("linear", "bilinear", "trilinear")[len(size) - 1])
-
-
 def own_input(model: nn.Module, x: Tensor) -> Tensor:
     """A plain copy for the model, since some normalise in place and some `view` activations."""
     return x.to(*placement(model, x), copy=True, memory_format=torch.contiguous_format)
 
 
-def infer(model: nn.Module, x: Tensor) -> Tensor:
-    """The logits of the user's own model, in eval mode and in its own precision."""
+def infer(model: nn.Module, x: Tensor, read: Callable[[Any], Any]) -> Any:
+    """`read` of the output of the user's own model, in eval mode and in its own precision."""
     with evaluating(model, placement(model, x)[0]):
-        return logits_of(model(own_input(model, x)))
+        return read(model(own_input(model, x)))
+
+
+def rows_of(outputs: Any, rows: slice | Tensor) -> Any:
+    """Some images' part of a tensor, or of each tensor in a model's tuple or dict of outputs."""
+    return tree_map_only(Tensor, lambda tensor: tensor[rows] if tensor.ndim else tensor, outputs)
+
+
+def flops(model: nn.Module, x: Tensor) -> int:
+    """The arithmetic of the convolutions and matrix products in a forward pass."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    # Without gradients the counter fails on a view of a weight, and misses fused attention.
+    with (
+        evaluating(model, x.device),
+        torch.enable_grad(),
+        FlopCounterMode(display=False) as counter,
+    ):
+        model(own_input(model, x))
+    return counter.get_total_flops()

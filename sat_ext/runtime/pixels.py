@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sat_ext import ops
+from sat_ext.runtime.transfer import to_lists
 
 Statistic = float | Sequence[float] | Tensor | None
 Bounds = tuple[float, float]
@@ -36,21 +37,21 @@ class PixelSpace:
     def span(self) -> float:
         return self.bounds[1] - self.bounds[0]
 
-    def levels(self, eps: float) -> float:
-        """A radius in grey levels, 255 to the whole range."""
-        return eps / self.span * 255
-
-    def check_radius(self, eps: float, name: str = "eps") -> None:
+    def check_radius(self, eps: float, name: str = "eps", largest: float | None = None) -> None:
         if not eps >= 0:
             raise ValueError(f"{name} must be zero or positive, not {eps}")
-        if eps > self.span:
+        if eps > (largest or self.span) * (1 + 1e-6):
             raise ValueError(
-                f"{name}={eps:g} is wider than the pixel range {self.bounds}: "
+                f"{name}={eps:g} is wider than the pixel range {self.bounds} allows: "
                 f"for grey levels write {eps:g}/255, or pass bounds=(0, 255) if the images are so"
             )
 
     def check_images(self, x: Tensor) -> None:
         """Refuse images that are not in this space. On a GPU this waits for them."""
+        self.check_range(to_lists(self.summarise(x))[0], x.dtype)
+
+    def summarise(self, x: Tensor) -> Tensor | None:
+        """The least value of each channel and then the largest, computed without waiting."""
         if not x.is_floating_point():
             raise TypeError(f"images must be floating point, not {x.dtype}: divide by 255")
         if x.ndim < 2:
@@ -61,11 +62,18 @@ class PixelSpace:
                     f"{name} has {len(values)} values, but the images have {x.shape[1]} channel(s)"
                 )
         if x.numel() == 0:
-            return
+            return None
         others = [0, *range(2, x.ndim)]
-        lows, highs = torch.stack([x.amin(others), x.amax(others)]).tolist()
+        if len(self.mean) == len(self.std) == 1:  # One pass, and in the order of the memory.
+            by_stride = sorted(range(x.ndim), key=x.stride, reverse=True)
+            return torch.stack(x.detach().permute(by_stride).aminmax())
+        return torch.cat([x.detach().amin(others), x.detach().amax(others)])
+
+    def check_range(self, summary: list[float], dtype: torch.dtype) -> None:
+        """Refuse images with this summary if they are not in this space."""
+        lows, highs = summary[: len(summary) // 2], summary[len(summary) // 2 :]
         # Resizing and normalising round a little, and more so in half precision.
-        slack = max(1e-5, 2 * torch.finfo(x.dtype).eps) * max(map(abs, self.bounds))
+        slack = max(1e-5, 2 * torch.finfo(dtype).eps) * max(map(abs, self.bounds))
         for channel, (low, high) in enumerate(zip(lows, highs, strict=True)):
             mean, std = self.mean[channel % len(self.mean)], self.std[channel % len(self.std)]
             low, high = low * std + mean, high * std + mean

@@ -1,5 +1,6 @@
 """Working on a batch that is spread over the processes of `torch.distributed`."""
 
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -60,3 +61,26 @@ def sum_parts(rows: Tensor, parts: int) -> Tensor:
     gathered = rows.new_empty((world_size() * len(rows), *rows.shape[1:]))
     dist.all_gather(list(gathered.split(len(rows))), rows.contiguous())
     return own_rows(ops.heap_sum(gathered, parts), parts, len(rows))
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The processes that make a call together: all of them, or this one alone."""
+
+    rank: int = 0
+    world: int = 1
+
+    @classmethod
+    def of(cls, across_ranks: bool) -> "Ranks":
+        return cls(rank(), world_size()) if across_ranks else cls()
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """The first rank's value of something random."""
+        return from_first_rank(tensor) if self.world > 1 else tensor
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return sum_over_ranks(tensor) if self.world > 1 else tensor
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's rows, end to end."""
+        return torch.cat(values_of_all(tensor)) if self.world > 1 else tensor

@@ -13,7 +13,7 @@ from types import NoneType
 from typing import Any, get_args, get_type_hints
 
 from sat_ext.attacks.method import Method
-from sat_ext.attacks.universal import METHODS
+from sat_ext.registry import METHODS
 from sat_ext.report.findings import DEFAULT_LOSS
 from sat_ext.sweep.shipped import find_recipe
 from sat_ext.training.settings import Settings, parse_radius

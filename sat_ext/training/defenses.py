@@ -6,15 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from sat_ext import ops
-from sat_ext.attacks.ascent import Ascent, Rule, Steps
+from sat_ext.attacks import Pgd, PgdSettings, Steps
 from sat_ext.attacks.deepfool import DeepFool
 from sat_ext.attacks.heap import HeapAdversary
 from sat_ext.attacks.method import Hints
-from sat_ext.attacks.objective import EvaluationLoss
 from sat_ext.attacks.problem import Problem
 from sat_ext.data import Splits
 from sat_ext.runtime import ranks
 from sat_ext.runtime.pixels import PixelSpace
+from sat_ext.tasks import Classification
+from sat_ext.threats import Linf
 from sat_ext.training.settings import Settings
 
 # A model that sees one large radius alone learns to tell those images apart, and stays open below.
@@ -90,14 +91,13 @@ class Warm(Defense):
         if self._heaps > size:
             raise ValueError(f"pool_size {size} is too small for {self._heaps} heaps a batch")
         self.sigma = float(self.sigma > 0)  # The batch that `perturb` returns is the mixture.
-        self._rule = Rule(
-            EvaluationLoss(None, None, targeted=True),
-            PixelSpace(),
+        self._rule = PgdSettings(
+            Classification(targeted=True).objective(),
             part,
             follows_sum=True,
             reduce=ranks.sum_over_ranks if world > 1 else None,
         )
-        self._ascent = Ascent(self.model, settings.fast)
+        self._ascent = Pgd(self.model, Classification(), settings.fast)
         self._step = self.eps / 2 if settings.step_size is None else settings.step_size
         self._targets = torch.arange(size, device=self.device) * self.data.classes // size
         self._decays = torch.full((settings.steps or 1,), _WARM_MOMENTUM, device=self.device)
@@ -113,7 +113,8 @@ class Warm(Defense):
         targets = self._targets[rows].view(-1, *[1] * y.ndim).expand(-1, part, *y.shape[1:])
         delta, total = self._ascent(
             self._rule,
-            Steps(scale * self.eps, sizes, self._decays),
+            Linf(self.eps).ball(PixelSpace(), x).with_radius(scale * self.eps),
+            Steps(sizes, self._decays),
             pool[rows] * scale,
             x[:count],
             (targets.flatten(0, 1),),
@@ -168,8 +169,10 @@ class Pool(Defense):
         for slot in range(first, first + self._size):
             chosen = torch.randperm(len(self.data.train))[: self.settings.pool_images]
             images = self.data.train.subset(chosen)
-            problem = Problem(self.model, images, PixelSpace(), fast=self.settings.fast)
-            found = attack.fit(problem, problem.radii([self.eps]), Hints())
+            problem = Problem(
+                self.model, images, Linf(self.eps), Classification(), fast=self.settings.fast
+            )
+            found = attack.fit(problem, problem.ball, Hints())
             self.state["pool"][slot] = ranks.from_first_rank(found[0])
         self.state["filled"].fill_(first + self._size)
 

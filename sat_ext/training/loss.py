@@ -12,7 +12,7 @@ from sat_ext.attacks.heap import HeapAdversary
 from sat_ext.ops.arguments import ignored_label
 from sat_ext.runtime import ranks
 from sat_ext.runtime.labels import LabelRange, as_labels
-from sat_ext.runtime.model import fit_to_labels, logits_of
+from sat_ext.tasks.logits import fit_to_labels, logits_of
 
 
 class MixedLoss:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sat_ext.accelerator import has_fast_bfloat16
 from sat_ext.accelerator.check import host_randomness
-from sat_ext.runtime.model import fit_to_labels, logits_of
+from sat_ext.tasks.logits import fit_to_labels, logits_of
 
 
 @dataclass(frozen=True)
