@@ -22,7 +22,7 @@ class Scores:
     images: int
     accuracy: float | None = None
     clean_accuracy: float | None = None
-    fooling_rate: float
+    fooling_rate: float | None
     """Predictions that the perturbation changed, whether they were right or not."""
     target_rate: float | None
     """Agreement with the perturbation's target."""
@@ -82,12 +82,13 @@ class Tally:
         if moments[-1] == 0:
             raise ValueError("every label is void, so there is nothing to score")
         rate, interval = _rate(moments)
+        own = {"fooling_rate": None if self.labelled or self.target is not None else rate}
         return Scores(
             images=int(images),
             target_rate=None if self.target is None else rate,
             success_rate=rate,
             interval=interval,
-            **self.task.scores(tally, moments[5], self.labelled),
+            **own | self.task.scores(tally, self.labelled),
         )
 
 

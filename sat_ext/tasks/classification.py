@@ -159,7 +159,7 @@ class Classification(Task):
         changes = torch.stack([found != clean, clean == truth]) & counted
         return torch.cat([changes.flatten(1).sum(1), sums.flatten()])
 
-    def scores(self, tally: list[float], labels: float, labelled: bool) -> dict[str, Any]:
+    def scores(self, tally: list[float], labelled: bool) -> dict[str, Any]:
         changed, clean_right, *sums = map(int, tally)
         right, truths, predicted = torch.tensor(sums, device="cpu").view(3, -1).tolist()
         if not (total := sum(truths)):

@@ -86,11 +86,11 @@ class Task(ABC):
 
     def tally(self, output: Any, clean: Any, y: Any, kept: Tensor) -> Tensor:
         """Sums over the `kept` images, from which `scores` follow. `clean` is from `predict`."""
-        return (per_image(self.success(output, clean), "success") * kept).sum()[None]
+        return kept.new_zeros(0, dtype=torch.int64)
 
-    def scores(self, tally: list[float], labels: float, labelled: bool) -> dict[str, Any]:
-        """The task's own fields of `Scores`, from the sum of all tallies and of all counts."""
-        return {"fooling_rate": tally[0] / labels}
+    def scores(self, tally: list[float], labelled: bool) -> dict[str, Any]:
+        """The task's own fields of `Scores`, from the sum of all batches' tallies."""
+        return {}
 
     @property
     def replayable(self) -> bool:
