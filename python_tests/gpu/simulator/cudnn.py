@@ -125,7 +125,7 @@ def convolution_backward(grad, x, weight, bias_sizes, *rest):
     )
 
 
-def _conv_depthwise2d(x, weight, size, bias, stride, padding, dilation):
+def _depthwise(x, weight, size, bias, stride, padding, dilation):
     """Only the CPU half: the CUDA one is torch's own kernel."""
     return _compute(None, x, weight, bias, None, stride, padding, dilation, x.shape[1])
 
@@ -141,7 +141,11 @@ def _unobserved(function):
 
 
 def register(library):
-    both = [function for name, function in globals().items() if name.startswith("cudnn_")]
-    for key, alone in [("CUDA", convolution_backward), ("CPU", _conv_depthwise2d)]:
-        for function in [*both, alone]:
-            library.impl(function.__name__, _unobserved(function), key)
+    both = {name: function for name, function in globals().items() if name.startswith("cudnn_")}
+    halves = {
+        "CUDA": both | {"convolution_backward": convolution_backward},
+        "CPU": both | {"_conv_depthwise2d": _depthwise, "conv_depthwise3d": _depthwise},
+    }
+    for key, functions in halves.items():
+        for name, function in functions.items():
+            library.impl(name, _unobserved(function), key)

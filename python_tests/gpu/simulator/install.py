@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from simulator import cards, cudnn, recurrent
+from simulator import cards, composites, cudnn
 from simulator.libraries import KERNELS, operators, runtime
 
 _aten = torch.library.Library("aten", "IMPL")
@@ -26,7 +26,7 @@ def install():
     with warnings.catch_warnings(action="ignore"):  # Torch warns that kernels are replaced.
         cudnn.register(_aten)
         operators.simulator_wrap_aten()
-        recurrent.register(_aten)
+        composites.register(_aten)  # Last, since these need no wrapper.
     _substitute_our_kernels()
 
     # The cards appear last. A process that has the runtime without the rest, and so would compute

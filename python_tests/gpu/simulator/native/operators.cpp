@@ -232,7 +232,7 @@ struct Arithmetic {
       const auto to = tensors_in(outputs[i]), from = tensors_in(results[i]);
       // Either side may leave out a result that was not asked for.
       for (size_t k = 0; k < std::min(to.size(), from.size()); ++k) {
-        if (to[k].numel() == 0 || from[k].numel() == 0 || to[k].is_alias_of(from[k])) continue;
+        if (to[k].numel() == 0 || from[k].numel() == 0) continue;
         if (to[k].data_ptr() != from[k].data_ptr()) to[k].copy_(from[k].reshape(to[k].sizes()));
       }
     }
@@ -319,10 +319,14 @@ struct Rehearsed : Wrapper {
   }
 };
 
-struct Waiting : Wrapper {
-  using Wrapper::Wrapper;
+struct Waiting : Rehearsed {
+  using Rehearsed::Rehearsed;
 
-  Stack run(const OperatorHandle& op, c10::DispatchKeySet, const Stack& arguments) override {
+  Stack run(const OperatorHandle& op, c10::DispatchKeySet keys, const Stack& arguments) override {
+    // Told the size of its result, this one has nothing to wait for.
+    if (name == "repeat_interleave" && !arguments.back().isNone()) {
+      return Rehearsed::run(op, keys, arguments);
+    }
     const Call call(op, arguments);
     const c10::Device device(c10::kCUDA, call.card);
     for (const Tensor& tensor : tensors_in(arguments)) {
@@ -331,14 +335,7 @@ struct Waiting : Wrapper {
                   tensor.device(), " in ", call.name);
     }
     C10_CUDA_CHECK(count_launch(call.stream()));
-    // Told the size of its result, repeat_interleave has nothing to wait for.
-    const bool waits = name != "repeat_interleave" || arguments.back().isNone();
-    if (waits) c10::cuda::stream_synchronize(call.stream());
-    if (!waits) {
-      const Stack outputs{at::empty({arguments.back().toInt()}, arguments[0].toTensor().options())};
-      if (!Rehearsal::current()) call.enqueue(Arithmetic{op, on_host(arguments), on_host(outputs)});
-      return outputs;
-    }
+    c10::cuda::stream_synchronize(call.stream());
 
     Stack results = on_host(arguments);
     const bool has_out = op.schema().arguments().back().is_out();

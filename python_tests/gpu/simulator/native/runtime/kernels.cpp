@@ -113,6 +113,9 @@ DOES_NOTHING(cuCtxSetCurrent)
 DOES_NOTHING(cuModuleLoadData)
 DOES_NOTHING(cuModuleGetFunction)
 
+// The run-time compiler asks for the driver's private functions, and does without them.
+int cuGetExportTable() { return cudaErrorNotSupported; }
+
 int cuDriverGetVersion(int* version) { return cudaDriverGetVersion(version); }
 
 int cuCtxGetCurrent(const void** context) {

@@ -1,8 +1,14 @@
-"""Stand-ins for recurrent layers on a GPU: cuDNN's, and the fused cells that serve without it."""
+"""Stand-ins made of other operators, which autograd follows: recurrent layers and RMS norm."""
+
+from functools import partial
 
 import torch
 
 aten = torch.ops.aten
+
+
+def _unfused(operator, *arguments):
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments)
 
 
 def _refuse_backward(_):
@@ -17,7 +23,7 @@ def _like_cudnn(operator):
         enabled, on_cudnn = torch.backends.cudnn.enabled, torch.cudnn_is_acceptable(arguments[0])
         torch._C._set_cudnn_enabled(False)
         try:
-            outputs = operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments)
+            outputs = _unfused(operator, *arguments)
         finally:
             torch._C._set_cudnn_enabled(enabled)
         for output in outputs:
@@ -55,9 +61,9 @@ def _gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None
 
 
 def register(library):
-    """All are made of other operators, which autograd follows, so none is wrapped itself."""
     library.impl("_cudnn_rnn_flatten_weight", _flatten, "CUDA")
     for key in ("AutogradCUDA", "CUDA"):
+        library.impl("_fused_rms_norm", partial(_unfused, aten._fused_rms_norm.default), key)
         # The cells' last result is a workspace, which only their own backward kernels would read.
         library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         library.impl("_thnn_fused_gru_cell", _gru_cell, key)
