@@ -5,6 +5,7 @@
 
 #include "bindings/tensor.h"
 #include "core/cross_entropy.h"
+#include "core/fold.h"
 #include "core/heap.h"
 #include "core/layers.h"
 
@@ -92,6 +93,21 @@ struct Ops {
                 out);
   }
 
+  using Tensors = std::vector<Tensor>;
+
+  static void fold_out(Tensors outs, Tensors biases, Tensors weights, std::vector<int64_t> counts,
+                       std::vector<int64_t> ops, Tensors operands, std::vector<double> numbers) {
+    const auto views = [](const char* name, const Tensors& tensors, bool written) {
+      std::vector<View> all;
+      for (const Tensor& t : tensors) all.push_back(written ? output(name, t) : input(name, t));
+      return all;
+    };
+    const FoldPlan plan = plan_fold(views("out", outs, true), views("a bias", biases, true),
+                                    views("a weight", weights, false), counts, ops,
+                                    views("an operand", operands, false), numbers);
+    if (!outs.empty()) Device::run(plan, outs[0]);
+  }
+
   template <class Library>
   static void implement(Library& m) {
     m.impl("heap_sum_out", TORCH_BOX(&heap_sum_out));
@@ -104,6 +120,7 @@ struct Ops {
     m.impl("relu_backward_out", TORCH_BOX(&relu_backward_out));
     m.impl("relu_max_pool_out", TORCH_BOX(&relu_max_pool_out));
     m.impl("relu_max_pool_backward_out", TORCH_BOX(&relu_max_pool_backward_out));
+    m.impl("fold_out", TORCH_BOX(&fold_out));
   }
 };
 

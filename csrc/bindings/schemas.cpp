@@ -29,4 +29,7 @@ STABLE_TORCH_LIBRARY(sat_ext, m) {
   m.def(
       "relu_max_pool_backward_out(Tensor(a!) out, Tensor winners, Tensor grad, "
       "int[] size, int[] stride, int[] padding) -> ()");
+  m.def(
+      "fold_out(Tensor(a!)[] outs, Tensor(b!)[] biases, Tensor[] weights, int[] counts, "
+      "int[] ops, Tensor[] operands, float[] numbers) -> ()");
 }

@@ -209,7 +209,7 @@ FROZEN = {
     "dilated pool": lambda: with_pool(2, dilation=2),
     "functional pool": lambda: Net(lambda m, x: F.max_pool2d(F.relu(m.a(m.stem(x))), (2, 3))),
     "dict": lambda: returning(lambda y: OrderedDict(aux=-y, out=y)),
-    "tuple": lambda: returning(lambda y: (y, -y)),
+    "tuple": lambda: returning(lambda y: (y, y.sum())),
     "dense output": lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1)),
     "torchvision's ResNet": lambda: models.ResNet(models.resnet.BasicBlock, [1] * 4, 5),
 }

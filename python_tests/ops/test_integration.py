@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 
 from sat_ext import ops
 from sat_ext.ops import layers, reference
@@ -40,6 +41,10 @@ def samples(device):
         "relu_backward_out": (maps(6), maps(6), maps(6), maps(6), rand(8)),
         "relu_max_pool_out": (maps(3), maps(3), maps(6), *pooling),
         "relu_max_pool_backward_out": (maps(6), winners, maps(3), *pooling),
+        "fold_out": (
+            *([maps(3), rand(5)], [rand(2), rand(0)], [rand(2, 8, 3, 3), rand(5)], [3, 1, 0, 0]),
+            *([1, 4, 2, 0], [rand(2), rand(2), rand(0), rand(1)], [0.0, 0.1, 2.0, 0.0]),
+        ),
     }
 
 
@@ -52,7 +57,7 @@ def test_opcheck(device, name):
 @pytest.mark.parametrize("name", PORTABLE)
 def test_devices_without_kernels_get_the_same_results(name):
     native = samples("cpu")[name]
-    portable = [item.clone() if torch.is_tensor(item) else item for item in native]
+    portable = tree_map_only(torch.Tensor, torch.clone, native)
     getattr(torch.ops.sat_ext, name)(*native)
     PORTABLE[name](*portable)
     assert_close(portable, native)

@@ -9,14 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from sat_ext.accelerator.frozen import FrozenLayer, Pass, Stem, freeze
+from sat_ext.accelerator.frozen import (
+    CastWeights,
+    FrozenLayer,
+    Pass,
+    Refolded,
+    Stem,
+    freeze,
+    refold,
+)
 
 Objective = Callable[..., tuple[Tensor, Tensor]]
 """From the output and per-image tensors to a tensor made from it, and the loss's gradient by it."""
 Reader = Callable[[Any], Any]
 """From what a model returns to its output: a nest of tensors with one row an image."""
 
-_CAST_ONCE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
 # Picking out the live images costs about a third of a backward pass.
 _LIVE_SHARE = 0.6
 
@@ -120,21 +127,14 @@ class Autocast(Network):
     def __init__(self, module: nn.Module, read: Reader, layout: torch.memory_format) -> None:
         super().__init__(module, read, torch.float32)
         self._layout = layout
-        self._weights = [
-            (layer._parameters, name, weight)
-            for layer in module.modules()
-            if type(layer) in _CAST_ONCE
-            for name, weight in layer.named_parameters(recurse=False)
-        ]
+        self._parts: list[Refolded] = [CastWeights(module, layout)]
 
     def refresh(self) -> None:
-        for parameters, name, weight in self._weights:
-            cast = weight.to(self.dtype, memory_format=self._layout_of(weight))
-            parameters[name] = nn.Parameter(cast, requires_grad=False)
+        refold(self._parts, self.dtype)
 
     def release(self) -> None:
-        for parameters, name, weight in self._weights:
-            parameters[name] = weight
+        for part in self._parts:
+            part.release()
 
     def _forward(self, x: Tensor, state: Pass) -> object:
         with self._precision(x):
@@ -164,16 +164,7 @@ class Frozen(Autocast):
         super().__init__(freeze(module, x), read, torch.channels_last)
         self._layers = [layer for layer in self.module.children() if isinstance(layer, FrozenLayer)]
         self.sums_heaps = any(isinstance(layer, Stem) for layer in self._layers)
-
-    def refresh(self) -> None:
-        super().refresh()
-        for layer in self._layers:
-            layer.refresh(self.dtype)
-
-    def release(self) -> None:
-        super().release()
-        for layer in self._layers:
-            layer.release()
+        self._parts += self._layers
 
     def _forward(self, x: Tensor, state: Pass) -> object:
         with self._precision(x):

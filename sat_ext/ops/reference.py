@@ -226,3 +226,24 @@ def relu_max_pool_backward(
     total = grad.new_zeros(*grad.shape[:2], size[0] * size[1], dtype=torch.float32)
     total.scatter_add_(2, (at * won).flatten(2), grad.float().where(won, 0).flatten(2))
     return total.unflatten(2, list(size)).to(grad.dtype)
+
+
+def fold(
+    weight: Tensor,
+    steps: Sequence[tuple[str, Tensor | None, float]] = (),
+    shortcut: Sequence[tuple[str, Tensor | None, float]] = (),
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one of the layers that `sat_ext.ops.fold` takes, in float32."""
+    scale, bias = weight.new_ones(len(weight)), weight.new_zeros(len(weight))
+    for op, tensor, number in steps:
+        operand = weight.new_full((), number) if tensor is None else tensor + number
+        if op in ("add", "sub"):
+            bias = bias + operand if op == "add" else bias - operand
+        elif op == "mul":
+            scale, bias = scale * operand, bias * operand
+        else:
+            divisor = operand.sqrt() if op == "div_sqrt" else operand
+            scale, bias = scale / divisor, bias / divisor
+    if shortcut:
+        bias = bias + fold(scale, shortcut)[1]
+    return weight * scale.view(-1, *[1] * (weight.ndim - 1)), bias

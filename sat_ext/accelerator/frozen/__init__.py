@@ -2,5 +2,6 @@
 
 from sat_ext.accelerator.frozen.layers import FrozenLayer, Pass, Stem, unfused
 from sat_ext.accelerator.frozen.rewrite import freeze
+from sat_ext.accelerator.frozen.weights import CastWeights, Refolded, refold
 
-__all__ = ["FrozenLayer", "Pass", "Stem", "freeze", "unfused"]
+__all__ = ["CastWeights", "FrozenLayer", "Pass", "Refolded", "Stem", "freeze", "refold", "unfused"]

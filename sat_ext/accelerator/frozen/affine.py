@@ -1,18 +1,18 @@
 """Finding the per-channel affine steps, such as normalisation, with which a model begins."""
 
 import operator
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import fx
 
 from sat_ext.accelerator.frozen.patterns import calls
 
-_EITHER_SIDE = (
-    *(operator.add, operator.sub, operator.mul),
-    *(torch.add, torch.sub, torch.mul),
-    *("add", "sub", "mul"),
-)
-_ON_THE_LEFT = (operator.truediv, torch.div, "div", "float", "contiguous", "clone")
+_ARITHMETIC: dict[Any, str] = {
+    **{target: op for op in ("add", "sub", "mul", "div") for target in (op, getattr(torch, op))},
+    **{operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.truediv: "div"},
+}
 
 
 def affine_steps(images: fx.Node) -> tuple[list[fx.Node], fx.Node | None]:
@@ -27,31 +27,43 @@ def affine_steps(images: fx.Node) -> tuple[list[fx.Node], fx.Node | None]:
         (node,) = readers
         others = [other for other in node.all_input_nodes if other is not last]
         constant = all(other not in varying and _per_channel(other) for other in others)
-        if not (constant and _is_affine(node, last)):
+        if not (constant and _operations(node, last) is not None):
             return steps, node
         steps.append(last := node)
     return [], None
 
 
 def extract(images: fx.Node, steps: list[fx.Node]) -> fx.GraphModule:
-    """The part of the graph that leads from the images to the last of `steps`."""
+    """A module that returns what `steps` do to the images, as pairs such as `("sub", mean)`.
+
+    It reads the operands as they are now. Of its input it reads only the dtype and the device.
+    """
     graph = fx.Graph()
-    copies = {images: graph.placeholder("x")}
+    copies = dict.fromkeys([images, *steps], graph.placeholder("x"))
 
     def copied(node: fx.Node) -> fx.Node:
         if node not in copies:
             copies[node] = graph.node_copy(node, copied)
         return copies[node]
 
-    graph.output(copied(steps[-1] if steps else images))
+    pairs = [pair for x, node in pairwise([images, *steps]) for pair in _operations(node, x) or ()]
+    graph.output(fx.map_arg(pairs, copied))
     assert images.graph.owning_module is not None
     return fx.GraphModule(images.graph.owning_module, graph)
 
 
-def _is_affine(node: fx.Node, x: fx.Node) -> bool:
-    if node.args.count(x) != 1 or x in node.kwargs.values() or "rounding_mode" in node.kwargs:
-        return False
-    return calls(node, *_EITHER_SIDE) or (calls(node, *_ON_THE_LEFT) and node.args[0] is x)
+def _operations(node: fx.Node, x: fx.Node) -> list[tuple[str, Any]] | None:
+    """What `node` does to `x`, as pairs of an op and its operand, or None if it is not affine."""
+    if node.args.count(x) != 1 or node.meta["shape"] != x.meta["shape"]:
+        return None
+    if calls(node, "float", "contiguous", "clone"):
+        return []
+    if not calls(node, *_ARITHMETIC) or node.kwargs or len(node.args) != 2:
+        return None
+    op, (left, right) = _ARITHMETIC[node.target], node.args
+    if left is x:
+        return [(op, right)]
+    return {"sub": [("mul", -1), ("add", left)], "div": None}.get(op, [(op, left)])
 
 
 def _reads(node: fx.Node, *attributes: str) -> bool:

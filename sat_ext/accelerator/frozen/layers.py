@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from sat_ext import ops
 from sat_ext.accelerator.frozen.convolutions import Convolution, Geometry, Refusals, convolution
+from sat_ext.accelerator.frozen.weights import Refolded
 from sat_ext.ops import layers as kernels
-
-# The CPU folds through a float32 temporary, and a large one would be paged in afresh every time.
-_FOLD_ELEMENTS = 1 << 20
+from sat_ext.ops.fold import Fold, Folded, Step
 
 
 @dataclass
@@ -27,26 +26,6 @@ class Pass:
     """The images whose gradient is not zero, if they are few enough to be worth picking out."""
 
 
-@dataclass(frozen=True)
-class Norm:
-    """The tensors of a BatchNorm in eval mode."""
-
-    mean: Tensor
-    variance: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float
-
-    def fold(self, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """`scale` and `shift` such that `norm(x + bias)` is `x * scale + shift`."""
-        scale = (self.variance + self.eps).rsqrt_()
-        if self.weight is not None:
-            scale *= self.weight
-        centre = self.mean if bias is None else self.mean - bias
-        shift = -centre * scale if self.bias is None else self.bias.addcmul(centre, scale, value=-1)
-        return scale, shift
-
-
 @dataclass
 class Ending:
     """What follows a convolution within its layer."""
@@ -59,17 +38,8 @@ class Ending:
     """Return the output twice, so that its two gradients are added in the ReLU's own pass."""
 
 
-class FrozenLayer(nn.Module):
-    """Called with the `Pass` first, between `refresh` and `release`."""
-
-    dtype: torch.dtype
-
-    def refresh(self, dtype: torch.dtype) -> None:
-        """Fold the user's weights as they are now."""
-        self.dtype = dtype
-
-    def release(self) -> None:
-        """Give back the memory of what was folded, if that is much."""
+class FrozenLayer(Refolded, nn.Module):
+    """Called with the `Pass` first, between `refold` and `release`."""
 
     def laid_out(self, x: Tensor) -> Tensor:
         return x.to(self.dtype).contiguous(memory_format=torch.channels_last)
@@ -78,13 +48,18 @@ class FrozenLayer(nn.Module):
 class NormRelu(FrozenLayer):
     """`relu(norm(x))` where no convolution can take it in, as in pre-activation networks."""
 
-    def __init__(self, norm: Norm) -> None:
+    def __init__(self, norm: list[Step]) -> None:
         super().__init__()
-        self.norm = norm
+        assert norm[0].tensor is not None
+        self.norm = Fold(torch.ones_like(norm[0].tensor), torch.float32, norm)
 
-    def refresh(self, dtype: torch.dtype) -> None:
-        super().refresh(dtype)
-        self.scale, self.shift = self.norm.fold()
+    def folds(self) -> list[Fold]:
+        return [self.norm]
+
+    def hold(self, *results: Folded) -> None:
+        ((scale, shift),) = results
+        assert shift is not None
+        self.scale, self.shift = scale, shift
 
     def forward(self, state: Pass, x: Tensor) -> Tensor:
         return _NormRelu.apply(self, x)
@@ -116,29 +91,25 @@ class FusedConv(FrozenLayer):
         assert not isinstance(conv.padding, str)
         size = conv.weight.shape[2:]
         self.geometry = Geometry(size, conv.stride, conv.padding, conv.dilation, conv.groups)
-        self.tensors = (conv.weight, conv.bias)
-        self.norm: Norm | None = None
+        self.weight = conv.weight.detach()
+        self.steps = [] if conv.bias is None else [Step("add", conv.bias)]
+        """The bias, and then the steps of a BatchNorm."""
         self.ending = Ending()
         self.shortcut: FusedConv | None = None
         """The residual's convolution. This one adds both biases, which saves that one a pass."""
         self.is_shortcut = False
 
-    def refresh(self, dtype: torch.dtype) -> None:
-        super().refresh(dtype)
-        scale, bias = self._fold()
-        if self.shortcut is not None and (lent := self.shortcut._fold()[1]) is not None:
-            bias = lent if bias is None else bias + lent
-        bias = None if bias is None or self.is_shortcut else bias.to(dtype)
-        weight = _scaled(self.tensors[0], scale, dtype)
+    def folds(self) -> list[Fold]:
+        lent = () if self.shortcut is None else self.shortcut.steps
+        return [Fold(self.weight, self.dtype, self.steps, lent, torch.channels_last)]
+
+    def hold(self, *results: Folded) -> None:
+        ((weight, bias),) = results
+        bias = None if self.is_shortcut else bias
         self.kernel = convolution(weight, bias, self.geometry, self.refusals)
 
     def release(self) -> None:
         vars(self).pop("kernel", None)
-
-    def _fold(self) -> tuple[Tensor | None, Tensor | None]:
-        """The factor on each output channel, and what is then added to it."""
-        bias = self.tensors[1]
-        return (None, bias) if self.norm is None else self.norm.fold(bias)
 
     def forward(self, state: Pass, x: Tensor, residual: Tensor | None = None) -> Any:
         if residual is None or residual.shape == self._output_shape(x):
@@ -149,7 +120,7 @@ class FusedConv(FrozenLayer):
         return (y, y) if self.ending.forks else y
 
     def _output_shape(self, x: Tensor) -> tuple[int, ...]:
-        return len(x), len(self.tensors[0]), *self.geometry.output(x.shape[2:])
+        return len(x), len(self.weight), *self.geometry.output(x.shape[2:])
 
     def read(self, x: Tensor) -> Tensor:
         """An input as the kernel wants it."""
@@ -176,13 +147,18 @@ class Stem(FusedConv):
     def __init__(self, conv: nn.Conv2d, name: str, affine: nn.Module) -> None:
         super().__init__(conv, name)
         self.affine = affine
-        self.channels = conv.in_channels
+        self.ones = self.weight.new_ones(conv.in_channels)
 
-    def refresh(self, dtype: torch.dtype) -> None:
-        super().refresh(dtype)
-        zeros = self.tensors[0].new_zeros(1, self.channels, 1, 1)
-        self.offset = self.affine(zeros)
-        self.slope = self.affine(zeros + 1) - self.offset
+    def folds(self) -> list[Fold]:
+        pairs = self.affine(self.ones.view(1, -1, 1, 1))
+        steps = [_step(op, operand, self.ones) for op, operand in pairs]
+        return [*super().folds(), Fold(self.ones, torch.float32, steps or [Step("add")])]
+
+    def hold(self, *results: Folded) -> None:
+        convolution, (slope, offset) = results
+        super().hold(convolution)
+        assert offset is not None
+        self.slope, self.offset = slope.view(-1, 1, 1), offset.view(-1, 1, 1)
 
     def forward(self, state: Pass, x: Tensor, residual: Tensor | None = None) -> Any:
         return _Convolve.apply(self, self.ending, state, state.source, None, x.detach())
@@ -255,13 +231,8 @@ class _Convolve(torch.autograd.Function):
         return None, None, None, pulled, grad if wants_residual else None, None
 
 
-def _scaled(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Each output channel times its factor, rounded once and channels-last."""
-    out = torch.empty_like(weight, dtype=dtype, memory_format=torch.channels_last)
-    if scale is None:
-        return out.copy_(weight)
-    rows = max(_FOLD_ELEMENTS // weight[0].numel(), 1) if weight.is_cpu else len(weight)
-    parts = (tensor.split(rows) for tensor in (weight, scale.view(-1, 1, 1, 1), out))
-    for part, factor, result in zip(*parts, strict=True):
-        torch.mul(part, factor, out=result)
-    return out
+def _step(op: str, operand: Tensor | float, like: Tensor) -> Step:
+    # PyTorch lets a 0-d tensor on the CPU stand for a number on any device.
+    if isinstance(operand, Tensor) and operand.device == like.device:
+        return Step(op, operand.float().reshape(-1))
+    return Step(op, number=float(operand))

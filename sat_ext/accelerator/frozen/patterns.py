@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 from torch.nn import functional as F
 
-from sat_ext.accelerator.frozen.layers import Norm
+from sat_ext.ops.fold import Step
 from sat_ext.ops.layers import MAX_WINDOW, Pooling
 
 _RELUS = (F.relu, F.relu_, torch.relu, torch.relu_, "relu", "relu_")
@@ -56,20 +56,22 @@ def is_residual(node: fx.Node) -> bool:
     )
 
 
-def norm_of(node: fx.Node) -> Norm | None:
-    """Of a BatchNorm that uses its running statistics."""
-    module = module_of(node)
-    if type(module) in (nn.BatchNorm2d, nn.SyncBatchNorm) and _is_batch(node):
-        if module.training or module.running_mean is None:
+def norm_of(node: fx.Node) -> list[Step] | None:
+    """The steps of a BatchNorm that uses its running statistics, if that is what `node` is."""
+    if type(module := module_of(node)) in (nn.BatchNorm2d, nn.SyncBatchNorm) and _is_batch(node):
+        training, eps = module.training, module.eps
+        tensors = [module.running_mean, module.running_var, module.weight, module.bias]
+    elif calls(node, F.batch_norm) and _is_batch(node):
+        _, *tensors, training, _, eps = _arguments(F.batch_norm, node)
+        if any(t is not None and t.op != "get_attr" for t in tensors):
             return None
-        return Norm(module.running_mean, module.running_var, module.weight, module.bias, module.eps)
-    if not (calls(node, F.batch_norm) and _is_batch(node)):
+        tensors = [t and _attribute(t) for t in tensors]
+    else:
         return None
-    _, *tensors, training, _, eps = _arguments(F.batch_norm, node)
-    if training or any(t is not None and t.op != "get_attr" for t in tensors):
+    if training or tensors[0] is None:
         return None
-    mean, variance, weight, bias = (t and _attribute(t) for t in tensors)
-    return Norm(mean, variance, weight, bias, eps)
+    steps = map(Step, ("sub", "div_sqrt", "mul", "add"), tensors, (0, eps, 0, 0))
+    return [step for step in steps if step.tensor is not None]
 
 
 def pooling_of(node: fx.Node) -> tuple[Pooling, bool] | None:

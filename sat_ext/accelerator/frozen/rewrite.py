@@ -54,7 +54,7 @@ class _Rewriter:
             layer, inputs = Stem(module, name, extract(self.images, steps)), [self.images]
         chain = [conv]
         if (user := only_user(chain[-1])) and (norm := norm_of(user)):
-            layer.norm = norm
+            layer.steps += norm
             chain.append(user)
         if (user := only_user(chain[-1])) and steps is None and is_residual(user):
             inputs += [node for node in user.all_input_nodes if node is not chain[-1]]
