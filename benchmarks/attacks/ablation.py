@@ -42,12 +42,12 @@ def _without_skipping():
 
 PARTS = {
     "ours": lambda: (nullcontext(),),
-    "no bfloat16": lambda: (patch.object(selection, "has_fast_bfloat16", lambda device: False),),
+    "no bfloat16": lambda: (patch.object(selection, "fast_dtype", lambda device: torch.float32),),
     "no frozen model": lambda: (patch.object(selection, "Frozen", _refuse),),
     "no layer kernels": _without_layer_kernels,
     "no early heap sum": _without_early_sum,
     "no skipping past the cap": _without_skipping,
-    "no chunks": lambda: (patch.object(selection, "plan_chunks", lambda *_: None),),
+    "no chunks": lambda: (patch.object(selection, "pass_elements", lambda *_: None),),
     "no graph": lambda: (patch.object(capture, "_can_capture", lambda x: False),),
 }
 """By name, the patches under which an adversary is made and run."""

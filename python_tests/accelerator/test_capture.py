@@ -1,7 +1,6 @@
-"""`Replayer`: its logic on the CPU, with a stand-in for the recording, and for real on CUDA."""
+"""`Replayer`: a graph gives what eager code gives, and a failed capture does no harm."""
 
 import gc
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,31 +10,12 @@ from sat_ext import HeapAdversary
 from sat_ext.accelerator import capture
 from sat_ext.accelerator.capture import Replayer
 
-
-class Recording:
-    """Like a graph, it has no effect until replayed, and always uses the same memory."""
-
-    def __init__(self, function, inputs):
-        self.function, self.inputs, self.outputs = function, inputs, []
-
-    def replay(self):
-        results = self.function(*self.inputs)
-        if not self.outputs:
-            self.outputs += results
-        for output, result in zip(self.outputs, results, strict=True):
-            output.copy_(result)
+pytestmark = pytest.mark.cuda
 
 
-@pytest.fixture(autouse=True)
-def _record_on_the_cpu(device, monkeypatch):
-    def record(function, inputs, siblings):
-        recording = Recording(function, inputs)
-        return recording, recording.outputs
-
-    if device.type == "cpu":
-        monkeypatch.setattr(capture, "_can_capture", lambda x: True)
-        monkeypatch.setattr(capture, "_side_stream", nullcontext)
-        monkeypatch.setattr(capture, "_record", record)
+@pytest.fixture
+def device():
+    return torch.device("cuda", torch.cuda.device_count() - 1)
 
 
 def test_every_call_takes_effect_once_and_keeps_its_result(device):
@@ -68,6 +48,18 @@ def test_many_shapes_keep_few_graphs_and_the_busy_one_among_them(device):
     assert len(replayer.graphs) == capture._KEPT_SHAPES and graph in replayer.graphs
 
 
+def test_a_replay_draws_the_random_numbers_of_eager_code(device):
+    def draw(x):
+        return (x + torch.rand_like(x), nn.functional.dropout(x))
+
+    replayer, x, results = Replayer(draw), torch.ones(64, device=device), []
+    for function in (replayer, draw):
+        torch.manual_seed(3)
+        results.append([(function(x), torch.randn_like(x)) for _ in range(4)])
+    assert replayer.graphs
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_a_failed_capture_is_not_tried_again(device, monkeypatch):
     attempts = []
 
@@ -82,10 +74,7 @@ def test_a_failed_capture_is_not_tried_again(device, monkeypatch):
     assert (replayer.failure, replayer.graphs, attempts) == ("it waits for the device", [], [1])
 
 
-@pytest.mark.cuda
 def test_a_graph_outlives_the_others_of_its_stream(device):
-    if device.type != "cuda":
-        pytest.skip("concerns cuBLAS")
     x = torch.ones(64, 2**16, device=device)  # So long a sum is split, in cuBLAS's workspace.
     kept, dropped = (Replayer(lambda x: (x @ x.T,)) for _ in range(2))
     for _ in range(2):
@@ -116,11 +105,8 @@ def test_a_replayed_attack_follows_the_weights_radius_and_seed(device):
         assert replayed.execution.graph == (turn > 0) and not adversary.execution.graph
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize("wait", [torch.Tensor.item, lambda _: torch.cuda.synchronize()])
 def test_cuda_is_usable_after_a_failed_capture(device, wait):
-    if device.type != "cuda":
-        pytest.skip("only CUDA can fail in this way")
 
     def function(x):
         wait(x.sum())
@@ -135,15 +121,11 @@ def test_cuda_is_usable_after_a_failed_capture(device, wait):
     assert len({draw.sum().item() for draw in draws}) == 4 and working.graphs
 
 
-@pytest.mark.cuda
 def test_many_batch_sizes_do_not_grow_the_devices_memory(device):
-    if device.type != "cuda":
-        pytest.skip("reads CUDA's allocator")
-    adversary, reserved = HeapAdversary(small_model(device), 0.1, 2), []
+    replayer, reserved = Replayer(lambda x: (x.new_empty(len(x), 2**18)[:, 0].zero_(),)), []
     for _ in range(3):
-        for count in range(40, 20, -1):
-            x = torch.rand(count, 3, 64, 64, device=device)
+        for count in range(32, 20, -1):
             for _ in range(2):
-                adversary(x, x.new_zeros(count, dtype=torch.long))
+                replayer(torch.ones(count, device=device))
         reserved.append(torch.cuda.memory_reserved(device))
     assert reserved[2] <= 1.1 * reserved[1]

@@ -21,7 +21,7 @@ from sat_ext.tasks.logits import logits_of
 
 @pytest.fixture(autouse=True)
 def _exact_arithmetic(monkeypatch):
-    monkeypatch.setattr(selection, "has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr(selection, "fast_dtype", lambda device: torch.float32)
     with without_tf32():
         yield
 

@@ -44,7 +44,7 @@ def expected_gradient(model, x, weight):
 
 @pytest.fixture(autouse=True)
 def _float32(monkeypatch):
-    monkeypatch.setattr(selection, "has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr(selection, "fast_dtype", lambda device: torch.float32)
 
 
 @pytest.mark.parametrize("fast", [True, False])

@@ -117,7 +117,7 @@ CHANGES = {
 @pytest.mark.parametrize("path", ["frozen", "autocast"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_nothing_goes_stale(device, monkeypatch, change, path):
-    monkeypatch.setattr(selection, "has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr(selection, "fast_dtype", lambda device: torch.float32)
     model = Net(traceable=path == "frozen").to(device)
     adversary, (x, y) = one_step(model), batch(device)
     before = adversary(x, y)
@@ -307,7 +307,7 @@ def test_bfloat16_attacks_as_strongly_as_float32(device, sharedness, eps):
 
 
 def test_images_past_the_cap_are_not_run_again_and_nothing_changes(monkeypatch):
-    monkeypatch.setattr(selection, "has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr(selection, "fast_dtype", lambda device: torch.float32)
     model, _, test = fashion()
     x, y = (tensor[:64] for tensor in test)
     sizes, gradient = [], Network.gradient

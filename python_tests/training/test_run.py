@@ -1,7 +1,6 @@
 """`train` against training loops written out in plain PyTorch."""
 
 import copy
-import random
 from dataclasses import replace
 
 import pytest
@@ -13,7 +12,6 @@ import sat_ext
 from sat_ext.data import Augment, Loader
 from sat_ext.models.networks import ResNet20
 from sat_ext.training.probe import probe
-from sat_ext.training.run import prepare_step
 from sat_ext.training.settings import Settings
 
 EXACT = Settings(
@@ -134,18 +132,11 @@ def test_a_model_that_views_its_activations_trains(data, defense, device):
     assert sat_ext.train(Viewing(), data, settings, device=device)["accuracy"] == 1
 
 
-def test_probe_sees_what_a_graph_or_ddp_would_trip_on(data, make_model):
-    class Skipping(nn.Module):
-        def forward(self, x):
-            return x * (random.random() > 0.1)
-
+def test_probe_sees_what_a_layout_or_ddp_would_trip_on(data, make_model):
     x, y = (tensor[:2] for tensor in data.train.tensors())
-    plain, viewing, skipping = (
-        probe(model, x, y, 3, "fp32") for model in (make_model(), Viewing(), make_model(Skipping()))
-    )
+    plain, viewing = (probe(model, x, y, 3, "fp32") for model in (make_model(), Viewing()))
     assert (plain.layout, viewing.layout) == (torch.channels_last, torch.contiguous_format)
     assert (plain.unused_parameters, viewing.unused_parameters) == (False, True)
-    assert (plain.draws_on_host, skipping.draws_on_host) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -160,38 +151,3 @@ def test_probe_sees_what_a_graph_or_ddp_would_trip_on(data, make_model):
 def test_a_model_that_does_not_fit_is_refused(data, model, message):
     with pytest.raises(ValueError, match=message):
         sat_ext.train(model, data)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
-@pytest.mark.parametrize("defense", ["none", "shared", "warm", "free", "fictitious-play"])
-def test_the_graph_takes_the_steps_of_eager_code(data, make_model, defense, optimizer):
-    device, results = torch.device("cuda", 0), []
-    settings = replace(EXACT, defense=defense, optimizer=optimizer, eps=2 / 255, fast=True)
-    settings = settings.resolved(dense=False, trained=False, shift=0, flip=False)
-    for replayed in (True, False):
-        model = make_model(nn.BatchNorm2d(4), nn.Dropout(0.1)).to(device)
-        step, loader = prepare_step(model, data, settings, device)
-        step.replayer.failure = None if replayed else "held back by the test"
-        step.defense.before_epoch(0)
-        losses = []
-        for index, (x, y) in enumerate(loader.epoch(0)):
-            torch.manual_seed(index)
-            losses.append(step(x, y, 0.01 * (index % 3)))
-        assert len(step.replayer.graphs) == replayed, step.replayer.failure
-        results.append((losses, model[-1].weight, model[1].num_batches_tracked))
-    torch.testing.assert_close(*results, atol=2e-3, rtol=2e-2)
-
-
-@pytest.mark.cuda
-def test_a_replayed_step_never_waits_for_the_gpu(data, make_model):
-    device = torch.device("cuda", 0)
-    settings = Settings(batch_size=16).resolved(dense=False, trained=False, shift=1, flip=True)
-    step, loader = prepare_step(make_model(nn.BatchNorm2d(4)).to(device), data, settings, device)
-    try:
-        for index, (x, y) in enumerate(loader.epoch(0)):
-            loss = step(x, y, 0.01)
-            torch.cuda.set_sync_debug_mode("error" if index else "default")
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert len(step.replayer.graphs) == 1 and loss.isfinite()

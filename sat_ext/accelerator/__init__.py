@@ -5,8 +5,10 @@
 
 from sat_ext.accelerator.accelerator import Accelerator
 from sat_ext.accelerator.capture import Replayer, Tensors, is_capturing
+from sat_ext.accelerator.memory import in_passes, joined
 from sat_ext.accelerator.networks import Network, Objective, Reader
 from sat_ext.accelerator.selection import Execution, has_fast_bfloat16
+from sat_ext.accelerator.training_graph import TrainingGraph
 
 __all__ = [
     "Accelerator",
@@ -16,6 +18,9 @@ __all__ = [
     "Reader",
     "Replayer",
     "Tensors",
+    "TrainingGraph",
     "has_fast_bfloat16",
+    "in_passes",
     "is_capturing",
+    "joined",
 ]

@@ -1,7 +1,7 @@
 """Running an attack's code on the fastest network that agrees with the user's model."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -42,7 +42,8 @@ class Accelerator:
         if self._network is None:
             return None
         failure = self._replayer.failure
-        reasons = (*self._selection.reasons, *([f"not captured: {failure}"] if failure else []))
+        reasons = (*self._selection.reasons, *self._network.reasons)
+        reasons += (f"not captured: {failure}",) if failure else ()
         graph = bool(self._replayer.graphs)
         return Execution(self._network.path, self._network.dtype, graph, reasons)
 
@@ -60,6 +61,8 @@ class Accelerator:
         replayed as a CUDA graph. `graph=False` says that its Python must run at every call.
         """
         with evaluating(self.model, x.device):
+            if self._held is not None:
+                return function(self._held, x, *tensors, **settings)
             network = self._current(x)
             # The model as it is may run any Python at all.
             run = self._replayer if graph and network.path != "original" else partial(_run, network)
@@ -67,35 +70,31 @@ class Accelerator:
 
     def outputs(self, batches: Iterable[Tensor]) -> Iterator[Any]:
         """The network's outputs: good for choosing between candidates, but not for a score."""
-        network = None
-        with ExitStack() as stack:
-            for x in batches:
-                with evaluating(self.model, x.device):
-                    network = network or stack.enter_context(self.ready(x))
-                    output = network.output(x)
-                yield output  # One at a time, since dense outputs can be huge.
+        for x in batches:
+            with self.ready(x) as network:
+                output = network.output(x)
+            yield output  # One at a time, since dense outputs can be huge.
 
     @contextmanager
     def ready(self, x: Tensor) -> Iterator[Network]:
-        """The network, which holds its weights until the outermost such block ends.
-
-        Enter it inside `evaluating`.
-        """
-        if self._held is not None:
-            yield self._held
-            return
-        self._held = self._current(x)
-        try:
-            with self._held.ready():
+        """The network, in eval mode. It holds its weights until the outermost such block ends."""
+        with evaluating(self.model, x.device):
+            if self._held is not None:
                 yield self._held
-        finally:
-            self._held = None
+                return
+            self._held = self._current(x)
+            try:
+                with self._held.ready():
+                    yield self._held
+            finally:
+                self._held = None
 
     def _current(self, x: Tensor) -> Network:
         """The network for the model as it is now."""
         network = self._selection.network(x)
         if network is not self._network:
-            self._network, self._replayer = network, Replayer(partial(_run, network))
+            self._network = network
+            self._replayer = Replayer(partial(_run, network), leave_room=True)
         return network
 
 

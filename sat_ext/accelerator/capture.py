@@ -1,24 +1,50 @@
 """Replaying a function of tensors as a CUDA graph."""
 
 import gc
-import warnings
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 Tensors = tuple[Tensor, ...]
 _KEPT_SHAPES = 8
+# After losing its graphs this often for lack of memory, a replayer stops making new ones.
+_MOST_EVICTIONS = 3
+_REPLAYERS: WeakSet["Replayer"] = WeakSet()
+# Held during a warm-up or a capture. Whoever finds it taken, be it another thread or a function
+# that is about to become part of a larger graph, runs eagerly.
+_RECORDING = threading.Lock()
 
 
 def is_capturing(x: Tensor) -> bool:
     """Whether work on `x` is being recorded, when nothing may wait for its values."""
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def has_graphs() -> bool:
+    return any(replayer.graphs for replayer in list(_REPLAYERS))
+
+
+def drop_graphs(evict: bool = True) -> bool:
+    """Free the memory that idle graphs hold, and say whether there were any."""
+    holders = [replayer for replayer in list(_REPLAYERS) if replayer.graphs]
+    for replayer in holders:
+        replayer.evict() if evict else replayer.clear()
+    return bool(holders)
+
+
+def unreserved_bytes(device: torch.device) -> float:
+    """How much more torch may take from the card."""
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    return min(free, allowed - torch.cuda.memory_reserved(device))
 
 
 @dataclass
@@ -35,18 +61,24 @@ class Replayer:
     `function` returns a tuple of tensors, leaves its arguments alone, and depends on nothing else
     but tensors that stay at their address. It takes effect exactly once per call. Each combination
     of shapes and (hashable) settings runs eagerly `warm_up` times, so a one-off is never captured.
+
+    A graph holds its memory between calls. With `leave_room` it is kept only if the most that the
+    process has used so far, such as for a training pass, still fits beside it.
     """
 
-    def __init__(self, function: Callable[..., Tensors], warm_up: int = 1) -> None:
+    def __init__(
+        self, function: Callable[..., Tensors], warm_up: int = 1, leave_room: bool = False
+    ) -> None:
         self.failure: str | None = None
         """Why capturing was given up, if it was."""
-        self._function = function
-        self._warm_up = warm_up
+        self._function, self._warm_up, self._leave_room = function, warm_up, leave_room
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._evictions = 0
+        _REPLAYERS.add(self)
 
     @property
     def graphs(self) -> list[Any]:
-        return [entry.graph for entry in self._entries.values() if entry.graph is not None]
+        return [entry.graph for entry in list(self._entries.values()) if entry.graph is not None]
 
     def __call__(self, /, *tensors: Tensor, **settings: Hashable) -> Tensors:
         function = partial(self._function, **settings)
@@ -55,36 +87,69 @@ class Replayer:
         shapes = tuple((t.shape, t.stride(), t.dtype, t.device) for t in tensors)
         entry = self._entry((shapes, tuple(settings.items())))
         if entry.graph is None:
-            with _side_stream(tensors[0].device):
-                if entry.calls > self._warm_up:
+            with warming_up(tensors[0].device) as alone:
+                entry.calls += alone
+                if alone and entry.calls > self._warm_up:
                     self._capture(entry, function, tensors)
                 if entry.graph is None:
                     return function(*tensors)
-        for static, tensor in zip(entry.inputs, tensors, strict=True):
-            static.copy_(tensor)
+        torch._foreach_copy_(entry.inputs, tensors)
         entry.graph.replay()
         # The next replay of any of these graphs overwrites the outputs.
         return tuple(output.clone() for output in entry.outputs)
 
+    def clear(self) -> None:
+        """Forget the graphs. Each shape warms up again."""
+        self._entries = OrderedDict()
+
+    def evict(self) -> None:
+        """Forget the graphs because memory ran out."""
+        self.clear()
+        self._evictions += 1
+        if self._evictions >= _MOST_EVICTIONS:
+            self.failure = "the card has too little memory"
+
     def _capture(self, entry: _Entry, function: Callable[..., Tensors], tensors: Tensors) -> None:
-        entry.inputs = tuple(torch.empty_like(tensor) for tensor in tensors)
+        device = tensors[0].device
         try:
-            entry.graph, entry.outputs = _record(function, entry.inputs, self.graphs)
-        except RuntimeError as error:
+            inputs = tuple(torch.empty_like(tensor) for tensor in tensors)
+            entry.graph, entry.outputs = _record(function, inputs, self.graphs)
+            entry.inputs = inputs
+        except torch.OutOfMemoryError:
+            self.evict()
+        except Exception as error:  # If it is no matter of capturing, the eager run raises it.
             self.failure = str(error).partition("\n")[0] or type(error).__name__
-            self._entries.clear()
+            self.clear()
+        if entry.graph is not None and self._leave_room:
+            needed = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+            if unreserved_bytes(device) < 1.2 * needed:  # Capturing has emptied torch's cache.
+                entry.graph, entry.inputs, entry.outputs = None, (), ()
+                self.evict()
 
     def _entry(self, key: Hashable) -> _Entry:
-        entry = self._entries.setdefault(key, _Entry())
-        entry.calls += 1
-        self._entries.move_to_end(key)
-        if len(self._entries) > _KEPT_SHAPES:
-            self._entries.popitem(last=False)
+        entries = self._entries
+        entry = entries.get(key) or entries.setdefault(key, _Entry())
+        entries.move_to_end(key)
+        if len(entries) > _KEPT_SHAPES:
+            entries.popitem(last=False)
         return entry
 
 
 def _can_capture(x: Tensor) -> bool:
     return x.is_cuda and not is_capturing(x)
+
+
+@contextmanager
+def warming_up(device: torch.device) -> Iterator[bool]:
+    """Run on the stream that graphs are captured on, and say whether that was free."""
+    if not _RECORDING.acquire(blocking=False):
+        yield False
+        return
+    try:
+        with _side_stream(device):
+            yield True
+    finally:
+        _RECORDING.release()
 
 
 @cache
@@ -114,9 +179,9 @@ def _record(
     _discard_a_graph(inputs[0].device)
     graph = torch.cuda.CUDAGraph()
     try:
-        with _capturing(graph, pool), _refusing_syncs():
+        with _capturing(graph, pool):
             return graph, function(*inputs)
-    except RuntimeError:
+    except BaseException:
         # A capture that CUDA itself aborts leaves the allocator and the random generator in
         # capture mode. The first is told so; the second is reset by a capture that succeeds.
         with suppress(RuntimeError):
@@ -143,15 +208,3 @@ def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
-
-
-@contextmanager
-def _refusing_syncs() -> Iterator[None]:
-    """Turn the usual cause of a failed capture into a Python error before CUDA sees it."""
-    previous = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # PyTorch calls the mode a prototype.
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(previous)

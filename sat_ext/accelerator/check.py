@@ -1,21 +1,22 @@
 """Holding a faster network against the model's own output and gradient."""
 
-import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from sat_ext.accelerator import float16
 from sat_ext.accelerator.fingerprint import Fingerprint
 from sat_ext.accelerator.networks import Network, Reader
 
 # Relative errors. In fp32 only a few flipped ReLUs separate a right rewrite from the original.
 # In bf16 a right gradient has about 93% of its signs right, so that only catches a collapse.
-_TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.7}
+_TOLERANCES = {torch.float32: 0.02, torch.float16: 0.35, torch.bfloat16: 0.7}
+# In float16, other images may have gradients this many times larger than those of the check.
+_HEADROOM = 2**8
 
 
 class Disagreement(Exception):
@@ -32,21 +33,25 @@ class Check:
         self.obstacle: str | None = None
         """Why only the model itself will do, if that is so."""
         self._direction: Tensor | None = None
-        original = Network(model, read, torch.float32)
-        draws, before = host_randomness(), _state(model)
-        with self._counting_activations():
-            self._expected = self._run(original)
-        if host_randomness() != draws:
-            self.obstacle = "the model draws random numbers"
-        elif (after := _state(model)) != before:  # Filling a cache once is fine.
-            self._run(original)
-            if _state(model) != after:
-                self.obstacle = "the model changes itself when it runs"
+        self._saturates = False
+        for _ in range(2):
+            fingerprint, before = Fingerprint(model), _state_on_device(model, x)
+            with fingerprint.testing(), self._counting_activations():
+                self._expected = self._run(Network(model, read, torch.float32))
+            after = _state_on_device(model, x)
+            changes = [reason for reason in before if after[reason] != before[reason]]
+            self.obstacle = fingerprint.obstacle or next(iter(changes), None)
+            if self.obstacle is None:
+                break
 
     def require(self, network: Network, dtype: torch.dtype) -> None:
         """Set the network to `dtype`, and raise `Disagreement` if it is not right in that."""
         # One image at a time, which also shows that the images do not affect each other.
         network.dtype, network.chunk_elements = dtype, 1
+        if dtype == torch.float16:
+            self._find_scale(network)
+        else:
+            network.scale = None
         results = zip(
             ("output", "output", "gradient"), self._run(network), self._expected, strict=True
         )
@@ -56,6 +61,18 @@ class Check:
                 share = (error / size).max()
                 raise Disagreement(f"its {name} differed from the model's own by {share:.0%}")
 
+    def _find_scale(self, network: Network) -> None:
+        """The largest that does not overflow, less the headroom."""
+        if self._saturates:
+            raise TypeError("it ends in a function, such as softmax, whose gradient would vanish")
+        if network.scale is None:  # Later it changes in place, since graphs read it.
+            network.scale = self.x.new_ones(())
+        for power in range(15, -8, -2):
+            network.scale.fill_(2.0**power)
+            if self._run(network)[-1].isfinite().all():
+                break
+        network.scale /= _HEADROOM
+
     def _run(self, network: Network) -> tuple[Tensor, Tensor, Tensor]:
         """The output as one row an image, the same less each row's mean, and the gradient."""
         rows = []
@@ -64,9 +81,13 @@ class Check:
             tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
             tensors = [t for t in tensors if t.is_floating_point() and t.ndim]
             values = torch.cat([t.reshape(len(images), -1).float() for t in tensors], 1)
-            if self._direction is None:  # A generator of its own leaves the user's seed alone.
+            if self._direction is None:
+                self._saturates = float16.saturates(output)
+                # A generator of its own leaves the user's seed alone.
                 generator = torch.Generator().manual_seed(0)
-                self._direction = torch.randn(values.shape, generator=generator).to(values.device)
+                self._direction = torch.randn(values.shape, generator=generator, device="cpu").to(
+                    values
+                )
             rows.append(values.detach())
             return values, self._direction[images]
 
@@ -92,14 +113,13 @@ class Check:
         self.activations = list(sizes.values())
 
 
-def host_randomness() -> tuple[Any, ...]:
-    """Changes with every random number that a trace or a CUDA graph would draw only once."""
-    _, keys, position, *_ = np.random.get_state()
-    return random.getstate(), bytes(keys), position, torch.get_rng_state().numpy().tobytes()  # type: ignore[arg-type]
-
-
-def _state(model: nn.Module) -> tuple[Any, ...]:
-    return Fingerprint.of(model), [buffer._version for buffer in model.buffers()]
+def _state_on_device(model: nn.Module, x: Tensor) -> dict[str, Any]:
+    """What a fingerprint leaves out since a graph repeats it, under what a change would mean."""
+    generator = torch.cuda.get_rng_state(x.device).tolist() if x.is_cuda else None
+    return {
+        "the model draws random numbers": generator,
+        "the model changes itself when it runs": [buffer._version for buffer in model.buffers()],
+    }
 
 
 def _norms(rows: Tensor) -> Tensor:

@@ -1,152 +1,331 @@
-"""Telling when a traced or captured model has gone stale."""
+"""Telling when a trace or a CUDA graph can take the place of a model's Python.
+
+Both skip the Python, so they are right only while it would do again what it did, and that was
+nothing but tensor operations. This follows if a run called nothing outside and left all that it
+can read as it was, and all that is still the same.
+"""
 
 import dis
+import operator
+import pickle
+import sys
 import types
-from dataclasses import dataclass, field
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+from sat_ext.accelerator import effects
+from sat_ext.accelerator.effects import MODEL_LIBRARIES, TRUSTED, package_of
+
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-# Code that holds no settings of a user's model, and is too large to read on every call.
-_LIBRARIES = frozenset(
-    {"builtins", "torch", "torchvision", "timm", "transformers", "numpy", "logging"}
+_GENERATORS = (Iterator, np.random.Generator, np.random.RandomState, torch.Generator)
+# Comparing more than this at every call would take longer than the model's Python does.
+_MOST_VALUES = 200_000
+_TENSOR_FLAGS = operator.attrgetter(
+    "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks"
 )
-# Reaches `self.config.section.value`, and `args.value` in a helper of `forward`.
-_DEPTH = 5
 
 
-def has_hooks(model: nn.Module) -> bool:
-    """Whether calling `model` runs code besides its classes' `forward` methods."""
-    return any(getattr(torch_module, f"_global{name}") for name in _HOOKS) or any(
-        map(_is_hooked, model.modules())
-    )
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    state = vars(module)
-    return "forward" in state or any(map(state.get, _HOOKS))
-
-
-@dataclass
 class Fingerprint:
-    """Everything that a trace or a capture bakes in; not the values of parameters and buffers."""
+    """All that the Python of `roots` can read, except the values of parameters and buffers.
 
-    marks: list[Any] = field(default_factory=list)
-    held: dict[int, Any] = field(default_factory=dict, compare=False)
-    """The objects read, by id. While they are held, no other can take their id."""
+    Finding it is slow and done once. `holds` then only looks at the places that were found.
+    """
 
-    @classmethod
-    def of(cls, model: nn.Module) -> "Fingerprint":
-        self = cls([bool(getattr(torch_module, f"_global{name}")) for name in _HOOKS])
-        self._read(model, _DEPTH)
-        return self
+    def __init__(self, *roots: object) -> None:
+        self.obstacle: str | None = None
+        """Why the Python has to run at every call, if that is known."""
+        self._containers: list[Collection[Any]] = []
+        self._probes: list[Callable[[], Any]] = [_torch_settings]
+        self._tensors: list[Tensor] = []
+        self._seen: dict[int, object] = {}
+        self._read_code: set[types.CodeType] = set()
+        self._unread_code: set[types.CodeType] = set()
+        self._names: set[str] = set()
+        self._namespaces: list[tuple[types.ModuleType, set[str]]] = []
+        self._queue = deque(roots)
+        self._hooks(*(getattr(torch_module, f"_global{name}") for name in _HOOKS))
+        self._containers += _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+        while self._queue:
+            self._visit(self._queue.popleft())
+            if not self._queue:
+                self._visit_namespaces()
+        self._items, self._values = self._current_items(), self._current_values()
 
-    def _read(self, value: Any, depth: int) -> None:
-        if type(value) in _PLAIN:
-            self.marks.append(value)
-        elif isinstance(value, Tensor):
-            # Tracing computes with a tensor that is no parameter or buffer, and keeps the result.
-            self._read_address(value)
-            self.marks.append(value.is_inference() or value._version)
-        elif isinstance(value, np.ndarray | np.generic):
-            self.marks.append(hash(value.tobytes()))
-        elif isinstance(value, tuple | list | set | frozenset | dict):
-            self.marks.append(len(value))
-            for item in _items(value) if depth else ():
-                self._read(item, depth - 1)
-        else:
-            self._read_object(value, depth)
+    def holds(self) -> bool:
+        """Whether everything is still as it was."""
+        if self._current_values() != self._values:
+            return False
+        items = self._current_items()
+        return all(map(operator.is_, items, self._items)) or all(map(_same, items, self._items))
 
-    def _read_object(self, value: Any, depth: int) -> None:
-        self.marks.append(id(value))
-        if id(value) in self.held:
+    @property
+    def has_training_hooks(self) -> bool:
+        """Whether hooks run for the gradients of the weights, or for an optimiser's step."""
+        hooked = any(any(_TENSOR_FLAGS(tensor)[1:]) for tensor in self._tensors)
+        return hooked or bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+    @contextmanager
+    def testing(self) -> Iterator[None]:
+        """Set `obstacle` unless the run inside has no effect besides its tensor operations.
+
+        A first run may fail by filling a cache or by reaching new code, so give it a second.
+        """
+        draws = effects.host_randomness()
+        with effects.observing() as calls:
+            yield
+        outside = [(code, name) for code, name in calls.items() if code in self._read_code]
+        if effects.host_randomness() != draws:
+            self._refuse("the model draws random numbers")
+        elif outside:
+            self._refuse(f"{outside[0][0].co_qualname} calls {outside[0][1]}")
+        elif not self.holds():
+            self._refuse("the model changes itself when it runs")
+        elif any(code in effects.RAN for code in self._unread_code):
+            self._refuse("the model runs other code each time")
+
+    def _current_items(self) -> list[Any]:
+        return list(chain.from_iterable(self._containers))
+
+    def _current_values(self) -> list[Any]:
+        return [
+            list(map(len, self._containers)),
+            list(map(Tensor.data_ptr, self._tensors)),
+            list(map(Tensor.numel, self._tensors)),
+            list(map(_TENSOR_FLAGS, self._tensors)),
+            [probe() for probe in self._probes],
+        ]
+
+    def _refuse(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+
+    def _visit(self, value: Any) -> None:
+        if type(value) in _PLAIN or id(value) in self._seen:
             return
-        self.held[id(value)] = value
+        self._seen[id(value)] = value
+        if isinstance(value, Tensor):
+            self._visit_tensor(value)
+            # A number on the host becomes part of the kernel launch that it is passed to.
+            on_host = value.is_cpu and value.ndim == 0 and not value.is_sparse
+            self._probes.append(partial(_contents if on_host else _version, value))
+        elif isinstance(value, np.ndarray):
+            self._probes.append(lambda: hash(value.tobytes()))
+        elif isinstance(value, tuple | list | set | frozenset | deque):
+            self._watch(value)
+        elif isinstance(value, dict):
+            self._watch(value)
+            self._watch(value.values())
+        elif isinstance(value, types.ModuleType):
+            if package_of(value.__name__) not in TRUSTED:
+                self._namespaces.append((value, set()))
+        elif isinstance(value, type):
+            self._visit_class(value)
+        elif isinstance(value, types.FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, _GENERATORS):
+            self._visit_generator(value)
+        else:
+            self._visit_object(value)
+
+    def _watch(self, container: Collection[Any]) -> None:
+        if len(container) + len(self._seen) > _MOST_VALUES:
+            return self._refuse("the model holds too many Python objects to watch")
+        self._containers.append(container)
+        self._queue.extend(container)
+
+    def _watch_names(self, namespace: Any, names: Collection[str], library: bool = False) -> None:
+        if library:  # Its flags and functions, but not its caches and registries.
+            names = [name for name in names if _is_setting(namespace.get(name))]
+        if names:
+            self._watch(_Entries(namespace, list(names)))
+
+    def _hooks(self, *registries: Collection[Any]) -> None:
+        self._containers += registries
+        if any(registries):
+            self._refuse("the model has hooks")
+
+    def _visit_tensor(self, tensor: Tensor) -> None:
+        self._seen[id(tensor)] = tensor
+        if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided:
+            self._tensors.append(tensor)
+            self._containers += (hooks for hooks in _TENSOR_FLAGS(tensor)[1:] if hooks is not None)
+
+    def _visit_generator(self, generator: Any) -> None:
+        try:
+            _state_of(generator)
+        except (TypeError, AttributeError, pickle.PicklingError):
+            self._refuse(f"the model holds a {type(generator).__name__}, which cannot be watched")
+        else:
+            self._probes.append(partial(_state_of, generator))
+
+    def _visit_object(self, value: Any) -> None:
+        kind, state = type(value), getattr(value, "__dict__", {})
+        if kind.__module__.startswith(("logging", __package__)):
+            return
+        if isinstance(value, torch.jit.ScriptModule):
+            return self._refuse("the model is compiled with TorchScript")
+        self._queue += kind, *_wrapped(value)
+        slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
+        if slots:
+            self._watch(_Entries(value, [n for n in slots if n[:2] != "__"], getattr))
+        if package_of(kind.__module__) == "sat_ext" and ".models." not in kind.__module__:
+            # A criterion keeps its last output for the user to read, and never reads it itself.
+            names = [name for name, item in state.items() if not isinstance(item, Tensor)]
+            self._watch_names(state, [name for name in names if name not in _MODULE_INTERNALS])
+        elif isinstance(value, nn.Module):
+            self._containers.append(state.values())
+            self._queue += (item for name, item in state.items() if name not in _MODULE_INTERNALS)
+        elif state or hasattr(value, "__dict__"):
+            self._watch(state.values())
         if isinstance(value, nn.Module):
-            self._read_module(value)
-        elif depth:
-            for part in _parts(value):
-                self._read(part, depth - 1)
+            self._visit_module(state)
 
-    def _read_module(self, module: nn.Module) -> None:
-        state = vars(module)
-        self.marks.append(_is_hooked(module))
-        for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
-            self._read_address(tensor)
-        for part in (type(module), *state["_modules"].values()):
-            self._read_object(part, _DEPTH)
-        for name, value in state.items():
-            if name not in _MODULE_INTERNALS:
-                self.marks.append(name)
-                self._read(value, _DEPTH)
+    def _visit_module(self, state: dict[str, Any]) -> None:
+        self._hooks(*(state[name] for name in _HOOKS))
+        if "forward" in state:
+            self._refuse("the model has hooks")
+        self._watch(state["_modules"].values())
+        for tensors in (state["_parameters"].values(), state["_buffers"].values()):
+            self._containers.append(tensors)
+            for tensor in tensors:
+                if tensor is not None:
+                    self._visit_tensor(tensor)
 
-    def _read_address(self, tensor: Tensor | None) -> None:
-        self.held[id(tensor)] = tensor
-        self.marks.append(id(tensor))
-        if tensor is not None and not (nn.parameter.is_lazy(tensor) or tensor.is_sparse):
-            self.marks += tensor.data_ptr(), tensor.dtype, tensor.shape
+    def _visit_class(self, kind: type) -> None:
+        self._queue += kind.__bases__
+        package, members = package_of(kind.__module__), vars(kind)
+        if package in TRUSTED:
+            self._watch_names(members, {"forward"} & members.keys())
+            return
+        # Python adds some entries with two underscores when an object is first copied or read.
+        names = [name for name, item in members.items() if name[:2] != "__" or callable(item)]
+        self._watch_names(members, names, package in MODEL_LIBRARIES)
+        self._probes.append(lambda: len(members.keys() - {"__slotnames__", "__annotations__"}))
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        """Code that has not run cannot matter before something else has changed."""
+        code, package = function.__code__, package_of(function.__globals__.get("__name__"))
+        cells = function.__closure__ or ()
+        if package in TRUSTED:  # It may be a decorator's wrapper around the user's function.
+            self._queue += (inner for inner in map(_inside, cells) if callable(inner))
+        elif code not in effects.RAN:
+            self._unread_code.add(code)
+        else:
+            codes, used, imported, names = _scan(code)
+            library = package in MODEL_LIBRARIES
+            self._read_code.update(() if library else codes)
+            self._names |= names
+            self._watch_names(function.__globals__, used, library)
+            self._watch(_Entries(None, list(cells), lambda _, cell, __: _inside(cell)))
+            self._watch(vars(function).values())
+            self._queue += function.__defaults__, function.__kwdefaults__
+            self._queue += map(sys.modules.get, imported)
+
+    def _visit_namespaces(self) -> None:
+        """Of each Python module that was reached, the variables that any code names."""
+        for module, done in self._namespaces:
+            names = (self._names & vars(module).keys()) - done
+            done |= names
+            self._watch_names(vars(module), names, package_of(module.__name__) in MODEL_LIBRARIES)
 
 
-def _items(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+class _Entries(Collection[Any]):
+    """A live view of some entries of a namespace, with None for a missing one."""
+
+    def __init__(self, owner: Any, keys: list[Any], get: Callable[..., Any] | None = None) -> None:
+        self._keys, self._get = keys, owner.get if get is None else lambda k: get(owner, k, None)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._get, self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __contains__(self, item: object) -> bool:
+        return item in list(self)
 
 
-def _parts(value: Any) -> list[Any]:
-    """What code that holds `value` can read through it."""
-    if isinstance(value, types.ModuleType):
-        return []  # `_reads` has picked out the attributes that are used.
-    if isinstance(value, type):
-        own = [base for base in value.__mro__ if not _is_library(base.__module__)]
-        return [item for base in own for name, item in vars(base).items() if name[:2] != "__"]
-    if isinstance(value, types.FunctionType):
-        return [] if _is_library(value.__module__) else _reads(value)
+def _same(new: Any, old: Any) -> bool:
+    """Assigning an equal value, as in `self.size = x.shape`, is no change."""
+    if new is old or type(new) is not type(old):
+        return new is old
+    if isinstance(new, tuple | list):
+        return len(new) == len(old) and all(map(_same, new, old))
+    return (type(new) in _PLAIN or isinstance(new, np.generic)) and bool(new == old)
+
+
+def _is_setting(value: Any) -> bool:
+    return type(value) in _PLAIN or isinstance(value, types.FunctionType | types.ModuleType)
+
+
+def _wrapped(value: Any) -> list[Any]:
+    """What an object holds outside its attributes."""
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
+    if isinstance(value, types.BuiltinMethodType):
+        return [value.__self__]
     if isinstance(value, staticmethod | classmethod):
         return [value.__func__]
     if isinstance(value, property):
-        return [value.fget]
+        return [value.fget, value.fset]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
-    kind = type(value)
-    if kind.__module__ == "logging":
-        return []
-    slots = [getattr(value, name, None) for name in getattr(kind, "__slots__", ())]
-    return [kind, *getattr(value, "__dict__", {}).values(), *slots]
-
-
-def _reads(function: types.FunctionType) -> list[Any]:
-    """Its defaults, the variables of its closure, and the globals that it names."""
-    found: list[Any] = [function.__defaults__, function.__kwdefaults__]
-    found += [cell.cell_contents for cell in function.__closure__ or () if _is_set(cell)]
-    found += map(function.__globals__.get, _names(function.__code__)[0])
-    for value in found:  # It grows, which follows `package.config.VALUE`.
-        if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
-            named = map(vars(value).get, _names(function.__code__)[1])
-            found += [item for item in named if not any(item is seen for seen in found)]
-    return found
+    return [value()] if type(value) is weakref.ref else []
 
 
 @lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> tuple[list[str], list[str]]:
-    """The globals that it loads, and all names that it uses, with those of its inner functions."""
-    loaded = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    used = list(code.co_names)
+def _scan(code: types.CodeType) -> tuple[set[types.CodeType], set[str], set[str], set[str]]:
+    """With its inner functions: their code, their globals, their imports and all their names."""
+    steps = list(dis.get_instructions(code))
+    found: tuple[set[Any], set[str], set[str], set[str]] = (
+        {code},
+        {step.argval for step in steps if step.opname.endswith("_GLOBAL")},
+        {step.argval for step in steps if step.opname == "IMPORT_NAME"},
+        {*code.co_names, *(text for text in code.co_consts if isinstance(text, str))},
+    )
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            loaded, used = loaded + _names(inner)[0], used + _names(inner)[1]
-    return loaded, used
+            for own, more in zip(found, _scan(inner), strict=True):
+                own.update(more)
+    return found
 
 
-def _is_set(cell: types.CellType) -> bool:
-    return cell != types.CellType()  # An empty cell is compared without a look at the contents.
+def _inside(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has no value yet.
+        return None
 
 
-def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _contents(number: Tensor) -> str:
+    return repr(number.item())  # As text, a NaN equals itself.
+
+
+def _state_of(generator: Any) -> bytes:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    return pickle.dumps(generator)
+
+
+def _torch_settings() -> tuple[Any, ...]:
+    """The switches that decide which kernels a graph holds."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    precisions = (level.fp32_precision for level in (cuda.matmul, cudnn.conv))  # type: ignore[attr-defined]
+    exact = torch.are_deterministic_algorithms_enabled(), cudnn.deterministic
+    return *precisions, *exact, cudnn.enabled, torch.get_default_dtype()

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
+from sat_ext.accelerator import float16
 from sat_ext.accelerator.frozen import (
     CastWeights,
     FrozenLayer,
@@ -17,7 +18,10 @@ from sat_ext.accelerator.frozen import (
     Stem,
     freeze,
     refold,
+    unfused,
 )
+from sat_ext.accelerator.memory import after_running_out, joined
+from sat_ext.accelerator.recurrent import differentiable_rnns
 
 Objective = Callable[..., tuple[Tensor, Tensor]]
 """From the output and per-image tensors to a tensor made from it, and the loss's gradient by it."""
@@ -26,15 +30,6 @@ Reader = Callable[[Any], Any]
 
 # Picking out the live images costs about a third of a backward pass.
 _LIVE_SHARE = 0.6
-
-
-def joined(outputs: list[Any]) -> Any:
-    """The outputs of several passes as that of one. What is no tensor is taken from the first."""
-
-    def join(*parts: Any) -> Any:
-        return torch.cat(parts) if isinstance(parts[0], Tensor) and parts[0].ndim else parts[0]
-
-    return outputs[0] if len(outputs) == 1 else tree_map(join, *outputs)
 
 
 class Network:
@@ -50,6 +45,14 @@ class Network:
         """About how many input elements go through at once; all of them by default."""
         self.classes: int | None = None
         """Known once it has run."""
+        self.scale: Tensor | None = None
+        """In float16, the size to which the gradient by the output is brought."""
+        self._rnns = differentiable_rnns(module)
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why parts of it run more slowly than they might."""
+        return []
 
     def refresh(self) -> None:
         """Take up the user's weights as they are now."""
@@ -69,10 +72,8 @@ class Network:
         self, x: Tensor, labels: tuple[Tensor, ...], objective: Objective, sharedness: int = 1
     ) -> tuple[Tensor, int]:
         """The input gradient, and `group`: each row is already the sum over that many images."""
-        size, group = self._chunking(x, sharedness if self.sums_heaps else 1)
-        chunks = zip(*(tensor.split(size) for tensor in (x, *labels)), strict=True)
-        grads = [self._chunk_gradient(objective, group, *chunk) for chunk in chunks]
-        return grads[0] if len(grads) == 1 else torch.cat(grads), group
+        heap = sharedness if self.sums_heaps else 1
+        return self._in_passes(partial(self._pass_gradient, objective), heap, x, *labels)
 
     def gradient_of(
         self, rows: Tensor, x: Tensor, labels: tuple[Tensor, ...], objective: Objective
@@ -84,8 +85,24 @@ class Network:
         return grad
 
     def output(self, x: Tensor) -> Any:
-        chunks = x.split(self._chunking(x, 1)[0])
-        return joined([self.read(self._forward(part, Pass(len(part), part))) for part in chunks])
+        def one_pass(group: int, part: Tensor) -> Any:
+            output = self.read(self._forward(part, Pass(len(part), part)))
+            return float16.widened(output) if self.scale is not None else output
+
+        return self._in_passes(one_pass, 1, x)[0]
+
+    def _in_passes(
+        self, function: Callable[..., Any], heap: int, x: Tensor, *labels: Tensor
+    ) -> tuple[Any, int]:
+        """The joined results of `function(group, x, *labels)` on parts that fit, and the group."""
+        while True:
+            size, group = self._chunking(x, heap)
+            try:
+                parts = zip(*(tensor.split(size) for tensor in (x, *labels)), strict=True)
+                return joined([function(group, *part) for part in parts]), group
+            except torch.OutOfMemoryError as error:
+                if (smaller := after_running_out(error, x, size)) < size:
+                    self.chunk_elements = smaller * x[0].numel()
 
     def _chunking(self, x: Tensor, heap: int) -> tuple[int, int]:
         """Images a chunk, about equally many in each, and a group that divides chunk and heap."""
@@ -96,14 +113,19 @@ class Network:
         chunks = math.ceil(len(x) / (limit // group * group))
         return math.ceil(len(x) / (chunks * group)) * group, group
 
-    def _chunk_gradient(
+    def _pass_gradient(
         self, objective: Objective, group: int, x: Tensor, *labels: Tensor
     ) -> Tensor:
         state = Pass(len(x), x[: math.ceil(len(x) / group)].detach().requires_grad_(), group)
         with torch.enable_grad():
-            output = self.read(self._forward(x, state))
+            with self._rnns() if x.is_cuda else nullcontext():
+                output = self.read(self._forward(x, state))
             if isinstance(output, Tensor) and output.ndim > 1:
                 self.classes = output.shape[1]
+            if self.scale is not None:
+                return float16.scaled_gradient(
+                    lambda wide: objective(wide, *labels), output, state.source, group, self.scale
+                )
             output, direction = objective(output, *labels)
         alive = output.requires_grad
         if alive and x.is_cpu and direction.ndim in (1, 2) and len(direction) == len(x):
@@ -165,6 +187,10 @@ class Frozen(Autocast):
         self._layers = [layer for layer in self.module.children() if isinstance(layer, FrozenLayer)]
         self.sums_heaps = any(isinstance(layer, Stem) for layer in self._layers)
         self._parts += self._layers
+
+    @property
+    def reasons(self) -> list[str]:
+        return unfused(self._layers, self.dtype)
 
     def _forward(self, x: Tensor, state: Pass) -> object:
         with self._precision(x):

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from sat_ext.accelerator.capture import is_capturing
 from sat_ext.accelerator.check import Check, Disagreement
-from sat_ext.accelerator.chunks import plan_chunks
-from sat_ext.accelerator.copies import awakened, private_copy
-from sat_ext.accelerator.fingerprint import Fingerprint, has_hooks
+from sat_ext.accelerator.copies import private_copy, with_randomised_weights
+from sat_ext.accelerator.fingerprint import Fingerprint
+from sat_ext.accelerator.memory import UNMEASURED_CPU_ELEMENTS, pass_elements
 from sat_ext.accelerator.networks import Autocast, Frozen, Network, Reader
 from sat_ext.runtime.model import placement
 from sat_ext.tasks.logits import logits_of
@@ -20,11 +20,13 @@ from sat_ext.tasks.logits import logits_of
 _RESTLESS_CALLS = 4
 # An untrained deep network can be too chaotic to pass a check that it passes later.
 _SECOND_CHANCES = (64, 512, 4096)
+# As the weights move, a low precision may stop being enough.
+_CALLS_PER_CHECK = 1024
 
 
 @dataclass(frozen=True)
 class Execution:
-    """How an attack ran the model, and why not in a faster way."""
+    """How an attack or a training step ran the model, and why not in a faster way."""
 
     path: str
     """`frozen`, `autocast` or `original`."""
@@ -34,7 +36,7 @@ class Execution:
     reasons: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        how = f"{self.path} model in {str(self.dtype).removeprefix('torch.')}"
+        how = f"{self.path} model in {_name(self.dtype)}"
         how += ", as a CUDA graph" * self.graph
         return f"{how} ({'; '.join(self.reasons)})" if self.reasons else how
 
@@ -46,59 +48,83 @@ class Selection:
         self.model, self._read = model, read
         self.reasons: list[str] = []
         self._fast = fast
-        self._key: Any = None
-        self._network: Network | None = None
+        self._input: Any = None
+        self._fingerprint: Fingerprint | None = None
+        self._network: Network
         self._calls = self._changes = 0
-        self._disagreed = False
+        self._disagreed = self._captured = False
 
     def network(self, x: Tensor) -> Network:
         """Call it inside `evaluating`."""
-        if not self._fast:
-            return self._original(x, "fast=False")
-        key = self._key_for(x)
-        self._changes = 0 if key == self._key else self._changes + 1
-        if self._changes > _RESTLESS_CALLS:
-            self._key, self._network = key, None
-            return self._original(x, "the model changes between all calls")
+        kind = x.device, x.dtype, x.ndim, x.shape[1], placement(self.model, x)[1]
+        same = kind == self._input and (self._fingerprint is None or self._fingerprint.holds())
         self._calls += 1
-        again = self._disagreed and self._calls in _SECOND_CHANCES and not is_capturing(x)
-        if self._changes or self._network is None or again:
+        self._changes = 0 if same else self._changes + 1
+        if self._changes > _RESTLESS_CALLS:
+            self._network = self._original(x, "the model changes between all calls")
+            self._disagreed = self._captured = True  # It is tried again as soon as it settles.
+        elif not same or self._is_outdated(x):
             self._disagreed = False
-            self._network = self._choose(x)
-            self._key = self._key_for(x)  # Some models fill a cache when they first run.
+            self._network = self._choose(x) if self._fast else self._original(x, "fast=False")
+        else:
+            return self._network
+        # Only now, since some models fill a cache when they first run.
+        self._input, self._fingerprint = kind, Fingerprint(self.model) if self._fast else None
         return self._network
 
-    def _key_for(self, x: Tensor) -> Any:
-        return x.device, x.dtype, x.ndim, x.shape[1], Fingerprint.of(self.model)
+    def _is_outdated(self, x: Tensor) -> bool:
+        """Whether it is time for another check, and that calls for another choice."""
+        # Inside a caller's graph it is replayed any number of times without being asked.
+        unseen, self._captured = self._captured, is_capturing(x)
+        if self._captured:
+            return False
+        network, early = self._network, self._calls in _SECOND_CHANCES
+        if self._disagreed:
+            return unseen or early
+        due = unseen or self._calls % _CALLS_PER_CHECK == 0 or (early and network.scale is not None)
+        if not due or network.path == "original":
+            return False
+        elements = network.chunk_elements
+        try:
+            Check(self.model, self._read, _pair(x)).require(network, network.dtype)
+        except Exception:  # Choosing anew finds the reason again.
+            return True
+        network.chunk_elements = elements
+        return False
 
     def _original(self, x: Tensor, *reasons: str) -> Network:
         self.reasons = list(reasons)
-        return Network(self.model, self._read, placement(self.model, x)[1])
+        network = Network(self.model, self._read, placement(self.model, x)[1])
+        network.chunk_elements = UNMEASURED_CPU_ELEMENTS if x.is_cpu else None
+        return network
 
     def _choose(self, x: Tensor) -> Network:
-        if has_hooks(self.model):
-            return self._original(x, "the model has hooks")
+        if obstacle := Fingerprint(self.model).obstacle:
+            return self._original(x, obstacle)
         if placement(self.model, x)[1] != torch.float32 or x.dtype == torch.float64:
             return self._original(x, "the model is not in float32")
         if x.device.type not in ("cpu", "cuda"):
             return self._original(x, f"there is no fast path for {x.device.type}")
-        pair = torch.cat([x[:1], x[-1:].flip(-1)]).float().contiguous()
         try:
-            check = Check(self.model, self._read, pair)
-            if check.obstacle:
-                return self._original(x, check.obstacle)
-            awake = awakened(self.model)
-            checks = [check] if awake is None else [Check(awake, self._read, pair), check]
+            checks = [check := Check(self.model, self._read, _pair(x))]
+            if (
+                not check.obstacle
+                and (randomised := with_randomised_weights(self.model)) is not None
+            ):
+                checks.insert(0, Check(randomised, self._read, check.x))
         except Exception as error:
             # A fault of the model's own will be raised again when it runs.
-            return self._original(x, f"the model fails on two images: {_brief(error)}")
+            network = self._original(x, f"the model fails on two images: {_brief(error)}")
+            network.chunk_elements = None  # It may take batches of one size only.
+            return network
 
-        self.reasons = []
-        if (network := self._first_to_pass(checks)) is None:
-            return self._original(x, *self.reasons)
-        self._reduce_precision(network, check)
-        chunks = plan_chunks(pair, check.activations, network.dtype) if x.is_cpu else None
-        network.chunk_elements = chunks
+        self.reasons = [check.obstacle] if check.obstacle else []
+        if check.obstacle or (faster := self._first_to_pass(checks)) is None:
+            network = self._original(x, *self.reasons)
+        else:
+            self._reduce_precision(network := faster, check)
+        if x.is_cuda or network.path != "original":
+            network.chunk_elements = pass_elements(check.x, check.activations, network.dtype)
         return network
 
     def _first_to_pass(self, checks: list[Check]) -> Network | None:
@@ -121,14 +147,14 @@ class Selection:
         return None
 
     def _reduce_precision(self, network: Network, check: Check) -> None:
-        if not has_fast_bfloat16(check.x.device):
-            self.reasons.append("the device has no bfloat16 arithmetic")
+        if (dtype := fast_dtype(check.x.device)) == torch.float32:
+            self.reasons.append("the device has no fast 16-bit arithmetic")
             return
         try:
-            check.require(network, torch.bfloat16)
+            check.require(network, dtype)
         except Exception as error:
-            self._note("not in bfloat16", error)
-            network.dtype = torch.float32
+            self._note(f"not in {_name(dtype)}", error)
+            network.dtype, network.scale = torch.float32, None
 
     def _note(self, failure: str, error: Exception) -> None:
         self.reasons.append(f"{failure}: {_brief(error)}")
@@ -139,6 +165,23 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """The precision in which the device multiplies matrices fastest."""
+    if has_fast_bfloat16(device):
+        return torch.bfloat16
+    tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 7
+    return torch.float16 if tensor_cores else torch.float32
+
+
+def _pair(x: Tensor) -> Tensor:
+    """Two images that differ, even if the batch has only one."""
+    return torch.cat([x[:1], x[-1:].flip(-1)]).float().contiguous()
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _brief(error: Exception) -> str:

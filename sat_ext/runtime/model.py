@@ -1,13 +1,17 @@
 """Calling a user's model, and leaving it as it was."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+
+_TURNS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -35,22 +39,52 @@ def device_of(model: nn.Module, data: object) -> torch.device:
 
 @contextmanager
 def evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Eval mode, clear of the caller's autocast and inference mode, and without gradients."""
-    modes = [(module, module.training) for module in model.modules()]
+    """Eval mode, clear of the caller's autocast and inference mode, and without gradients.
+
+    Threads take turns, since each would otherwise switch the mode back under the other.
+    """
+    with (
+        _TURNS.setdefault(model, threading.RLock()),
+        _eval_mode(model),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
+
+
+@contextmanager
+def _eval_mode(model: nn.Module) -> Iterator[None]:
+    """Flags are set directly, which is far quicker, and which an exported model allows too."""
+    modules, seen = [model], {id(model), id(None)}
+    for module in modules:  # It grows while it is read, in a third of the time of `modules()`.
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)  # type: ignore[arg-type]
+    training = [module for module in modules if getattr(module, "training", False)]
+    custom = [(m, m.training) for m in modules if type(m).train is not nn.Module.train]
     try:
-        model.eval()
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(device.type, enabled=False),
-        ):
-            yield
+        if type(model).eval is not nn.Module.eval:
+            model.eval()
+        _set_mode(training, False)
+        for module, _ in custom:
+            module.train(False)
+        yield
     finally:
-        # Through `train` for the models that override it, then exactly for those of mixed modes.
-        model.train(modes[0][1])
-        for module, mode in modes:
-            if module.training != mode:
-                module.training = mode
+        if custom:
+            for module, mode in custom:
+                module.train(mode)
+            _set_mode(modules, False)
+        _set_mode(training, True)
+
+
+def _set_mode(modules: list[nn.Module], training: bool) -> None:
+    for module in modules:
+        if "training" in (state := vars(module)):
+            state["training"] = training
+        elif hasattr(module, "training"):  # TorchScript keeps it elsewhere, or not at all.
+            module.training = training
 
 
 def own_input(model: nn.Module, x: Tensor) -> Tensor:

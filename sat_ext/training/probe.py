@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from sat_ext.accelerator import has_fast_bfloat16
-from sat_ext.accelerator.check import host_randomness
 from sat_ext.tasks.logits import fit_to_labels, logits_of
 
 
@@ -19,8 +18,6 @@ class Mode:
     layout: torch.memory_format
     unused_parameters: bool = False
     """The logits do not depend on every parameter, as with an auxiliary head."""
-    draws_on_host: bool = False
-    """The model uses random numbers that a CUDA graph would draw only once."""
 
 
 def autocast(device: torch.device, bf16: bool) -> torch.autocast:
@@ -71,10 +68,9 @@ def _try(
 ) -> tuple[Mode, int]:
     lay_out(model.train(), layout)
     model.zero_grad()
-    before = host_randomness()
     with torch.enable_grad(), autocast(x.device, bf16):
         logits = logits_of(model(x.clone(memory_format=layout)))
         total = fit_to_labels(logits, y.shape[1:]).sum()
     total.backward()
     unused = any(p.requires_grad and p.grad is None for p in model.parameters())
-    return Mode(bf16, layout, unused, host_randomness() != before), logits.shape[1]
+    return Mode(bf16, layout, unused), logits.shape[1]

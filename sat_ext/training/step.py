@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sat_ext.accelerator import Replayer, Tensors
+from sat_ext.accelerator import Execution, Tensors, TrainingGraph
 from sat_ext.runtime import ranks
 from sat_ext.training.defenses import Defense
 from sat_ext.training.loss import MixedLoss
@@ -19,7 +19,7 @@ from sat_ext.training.settings import Settings
 class Step:
     """`step(x, y, lr)` attacks, learns and returns the loss, without waiting for the device.
 
-    On one GPU all of it replays as one graph. Under DDP only the adversary does.
+    On one GPU all of it replays as one graph, unless that would skip Python that has an effect.
     """
 
     def __init__(self, model: nn.Module, defense: Defense, settings: Settings, mode: Mode) -> None:
@@ -41,12 +41,27 @@ class Step:
         # Through a proxy, so that the graph's memory is freed with this object and not at some
         # later collection.
         proxy: Any = weakref.proxy(self)
-        self.replayer = Replayer(partial(Step._update, proxy))
-        self._replays = settings.fast and not spread and not mode.draws_on_host
+        self.graph = TrainingGraph(
+            partial(Step._update, proxy), partial(Step._changed_by_a_pass, proxy), self.model
+        )
+        obstacles = {
+            "fast=False": not settings.fast,
+            "graphs need a CUDA device": defense.device.type != "cuda",
+            "several ranks train together": spread,
+        }
+        self._obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
+
+    @property
+    def execution(self) -> Execution:
+        """Whether the steps are replayed as a CUDA graph, and if not, why."""
+        reason = self._obstacle or self.graph.reason
+        dtype = torch.bfloat16 if self.mode.bf16 else torch.float32
+        reasons = (f"not captured: {reason}",) if reason else ()
+        return Execution("original", dtype, self.graph.replayed and not reason, reasons)
 
     def __call__(self, x: Tensor, y: Tensor, lr: float) -> Tensor:
         self._lr.fill_(lr)
-        return (self.replayer if self._replays else self._update)(x, y)[0]
+        return (self._update if self._obstacle else self.graph)(x, y)[0]
 
     def _update(self, x: Tensor, y: Tensor) -> Tensors:
         with torch.enable_grad(), autocast(x.device, self.mode.bf16):
@@ -58,6 +73,10 @@ class Step:
         if ranks.world_size() > 1:
             _share_buffers(self.model)
         return (loss.detach(),)
+
+    def _changed_by_a_pass(self) -> list[Tensor]:
+        """What a step may have changed when memory runs out. The optimiser comes after that."""
+        return [*self.model.buffers(), *self.defense.state.values()]
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors of the model, the optimiser and the defense."""

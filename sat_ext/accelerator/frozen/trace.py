@@ -2,15 +2,19 @@
 
 Plain tracing loses two things: that `a += b` changes `a` under all its names, and that gradients
 are off or custom for a stretch. The first is made explicit where it can be; all else is refused.
+It also patches `nn.Module` for all threads, where this tracer touches only a private copy.
 """
 
 import operator
 import sys
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 _NO_OPS = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _OUT_OF_PLACE: dict[Any, Any] = {
@@ -20,13 +24,19 @@ _OUT_OF_PLACE: dict[Any, Any] = {
     operator.itruediv: operator.truediv,
     **{f"{name}_": name for name in ("add", "sub", "mul", "div")},
 }
+# What a tensor's address, which is watched, already decides.
+_METADATA = frozenset(
+    "shape size dim ndim numel __len__ dtype device is_cuda is_cpu is_floating_point".split()  # noqa: SIM905
+)
+# What these return is meant for code outside torch, which may crash on a proxy.
+_EXPORTS = frozenset(["numpy", "tolist", "data_ptr", "untyped_storage", "__array__", "__dlpack__"])
 
 
 def trace(model: nn.Module, x: Tensor) -> fx.GraphModule:
-    """Trace `model`, which must be a private copy: tracing runs its code on stand-ins."""
+    """Trace `model`, which must be a private copy: tracing runs its code on proxies."""
     root = _Root(model)
     with torch.enable_grad():
-        traced = fx.GraphModule(root, _Tracer(x).trace(root))
+        traced = fx.GraphModule(root, _Tracer(root, x).graph_of_root())
     with torch.no_grad():
         _Recorder(traced).run(x.clone())
     for node in traced.graph.nodes:
@@ -83,33 +93,83 @@ class _Images(_Proxy):
 
 
 class _Tracer(fx.Tracer):
-    # Otherwise arithmetic on a buffer is done once, while tracing, and goes stale.
-    proxy_buffer_attributes = True
-
-    def __init__(self, example: Tensor) -> None:
+    def __init__(self, root: _Root, example: Tensor) -> None:
         super().__init__()
-        self._example = example
+        self.root, self.graph, self._example = root, fx.Graph(), example
+        self.tensor_attrs = {}
+
+    def graph_of_root(self) -> fx.Graph:
+        modules = dict(self.root.named_modules())
+        for name, module in modules.items():
+            if type(module) in _torchvision_normalisers():
+                vars(module)["forward"] = partial(self._normalise, module)
+            elif self.is_leaf_module(module, name):
+                vars(module)["forward"] = partial(self._call_layer, name, module)
+        try:
+            with _FollowingTensors(self):
+                output = self.root(self.create_proxy("placeholder", "x", (), {}))
+        finally:
+            for module in modules.values():
+                vars(module).pop("forward", None)
+        self.create_node("output", "output", (self.create_arg(output),), {})
+        return self.graph
+
+    def create_arg(self, a: Any) -> Any:
+        if not isinstance(a, Tensor):
+            return super().create_arg(a)
+        name = f"tensor_{len(self.graph.nodes)}"
+        setattr(self.root, name, a)
+        return self.create_node("get_attr", name, (), {})
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         # A custom function's `forward` runs without gradients too.
         if not torch.is_grad_enabled():
             raise TypeError("it uses no_grad or a custom autograd function")
+        if node.op == "call_method" and node.target in _EXPORTS:
+            raise TypeError("it hands a tensor to code outside torch")
         return (
             _Images(node, self, self._example) if node.op == "placeholder" else _Proxy(node, self)
         )
 
-    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if type(m) in _NO_OPS and not m.training and args:
+    def _call_layer(self, name: str, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if type(layer) in _NO_OPS and not layer.training and args:
             return args[0]
-        if type(m) in _torchvision_normalisers():
-            mean, std = (
-                torch.as_tensor(values, dtype=torch.float32, device=self._example.device).view(
-                    -1, 1, 1
-                )
-                for values in (m.mean, m.std)
-            )
-            return (args[0] - mean) / std
-        return super().call_module(m, forward, args, kwargs)
+        return self.create_proxy("call_module", name, args, kwargs)
+
+    def _normalise(self, layer: Any, x: Any) -> Any:
+        mean, std = (
+            torch.as_tensor(values, dtype=torch.float32, device=self._example.device).view(-1, 1, 1)
+            for values in (layer.mean, layer.std)
+        )
+        return (x - mean) / std
+
+
+class _FollowingTensors(TorchFunctionMode):
+    """Records arithmetic on the model's own tensors, whose result would otherwise go stale."""
+
+    def __init__(self, tracer: _Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+        self._constants: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, is_attribute = kwargs or {}, func.__name__ == "__get__"
+        name = func.__self__.__name__ if is_attribute else func.__name__
+        leaves = tree_leaves((args, kwargs))
+        lasting = any(isinstance(t, Tensor) and id(t) not in self._constants for t in leaves)
+        if name in _METADATA or not lasting:
+            result = func(*args, **kwargs)
+            self._constants.update((id(t), t) for t in tree_leaves(result) if isinstance(t, Tensor))
+            return result
+        args, kwargs = tree_map_only(Tensor, self._proxy, (args, kwargs))
+        if is_attribute:
+            return getattr(args[0], name)
+        if name in ("__bool__", "__int__", "__float__", "__index__", "item"):
+            raise TypeError("it reads the value of a tensor")
+        return fx.Proxy.__torch_function__(func, types, args, kwargs)
+
+    def _proxy(self, tensor: Tensor) -> fx.Proxy:
+        return self._tracer.proxy(self._tracer.create_arg(tensor))
 
 
 def _torchvision_normalisers() -> list[type]:
