@@ -81,7 +81,7 @@ def compare(stand_in, x, sharedness, live):
 
 
 def stand_in_for(model, device="cpu"):
-    return Selection(trained(model).to(device), fast=True)
+    return Selection(trained(model).to(device), True, logits_of)
 
 
 def images(count=6, height=12, width=10, device="cpu"):

@@ -64,7 +64,7 @@ def test_an_output_is_any_nest_of_tensors(device, fast):
 
 
 def test_an_error_of_the_reader_reaches_the_user():
-    accelerator = Accelerator(nn.Conv2d(3, 2, 1), read=lambda raw: read([raw]))
+    accelerator = Accelerator(nn.Conv2d(3, 2, 1), True, lambda raw: read([raw]))
     with pytest.raises(ValueError, match="four channels"):
         accelerator.run(gradient, torch.rand(2, 3, 4, 4), torch.ones(2))
 
@@ -77,7 +77,7 @@ def saved_and_loaded(owner):
 @pytest.mark.parametrize("copied", [copy.deepcopy, saved_and_loaded])
 def test_a_copy_attacks_the_copied_model(device, copied):
     model = Heads().to(device).eval()
-    model.accelerator = Accelerator(model, read=read)
+    model.accelerator = Accelerator(model, True, read)
     x, weight = torch.rand(2, 3, 6, 6, device=device), torch.ones(2, device=device)
     for _ in range(3):
         model.accelerator.run(gradient, x, weight)

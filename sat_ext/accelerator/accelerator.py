@@ -11,7 +11,6 @@ from sat_ext.accelerator.capture import Replayer, Tensors
 from sat_ext.accelerator.networks import Network, Reader
 from sat_ext.accelerator.selection import Execution, Selection
 from sat_ext.runtime.model import evaluating, unwrap
-from sat_ext.tasks.logits import logits_of
 
 
 class Accelerator:
@@ -21,7 +20,7 @@ class Accelerator:
     any nest of tensors, with one row an image.
     """
 
-    def __init__(self, model: nn.Module, fast: bool = True, read: Reader = logits_of) -> None:
+    def __init__(self, model: nn.Module, fast: bool, read: Reader) -> None:
         self.__setstate__((unwrap(model), fast, read))
 
     def __getstate__(self) -> tuple[nn.Module, bool, Reader]:

@@ -181,8 +181,10 @@ class Fingerprint:
         if slots:
             self._watch(_Entries(value, [n for n in slots if n[:2] != "__"], getattr))
         if package_of(kind.__module__) == "sat_ext" and ".models." not in kind.__module__:
-            # A criterion keeps its last output for the user to read, and never reads it itself.
-            names = [name for name, item in state.items() if not isinstance(item, Tensor)]
+            # A criterion keeps counts and its last output for the user, and never reads them.
+            names = [
+                name for name, item in state.items() if not isinstance(item, Tensor | int | None)
+            ]
             self._watch_names(state, [name for name in names if name not in _MODULE_INTERNALS])
         elif isinstance(value, nn.Module):
             self._containers.append(state.values())
@@ -286,10 +288,10 @@ def _wrapped(value: Any) -> list[Any]:
 
 
 @lru_cache(maxsize=1024)
-def _scan(code: types.CodeType) -> tuple[set[types.CodeType], set[str], set[str], set[str]]:
+def _scan(code: types.CodeType) -> tuple[set[Any], ...]:
     """With its inner functions: their code, their globals, their imports and all their names."""
     steps = list(dis.get_instructions(code))
-    found: tuple[set[Any], set[str], set[str], set[str]] = (
+    found: tuple[set[Any], ...] = (
         {code},
         {step.argval for step in steps if step.opname.endswith("_GLOBAL")},
         {step.argval for step in steps if step.opname == "IMPORT_NAME"},

@@ -53,7 +53,8 @@ def in_passes(function: Callable[..., Any], x: Tensor, *per_image: Tensor) -> An
 
     `function` returns any nest of tensors with one row an image, and may be called again.
     """
-    results, done, size = [], 0, max(len(x), 1)
+    results: list[Any] = []
+    done, size = 0, max(len(x), 1)
     while not results or done < len(x):
         try:
             results.append(function(*(tensor[done : done + size] for tensor in (x, *per_image))))

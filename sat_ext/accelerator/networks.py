@@ -43,8 +43,6 @@ class Network:
         self.dtype = dtype
         self.chunk_elements: int | None = None
         """About how many input elements go through at once; all of them by default."""
-        self.classes: int | None = None
-        """Known once it has run."""
         self.scale: Tensor | None = None
         """In float16, the size to which the gradient by the output is brought."""
         self._rnns = differentiable_rnns(module)
@@ -120,8 +118,6 @@ class Network:
         with torch.enable_grad():
             with self._rnns() if x.is_cuda else nullcontext():
                 output = self.read(self._forward(x, state))
-            if isinstance(output, Tensor) and output.ndim > 1:
-                self.classes = output.shape[1]
             if self.scale is not None:
                 return float16.scaled_gradient(
                     lambda wide: objective(wide, *labels), output, state.source, group, self.scale

@@ -15,7 +15,6 @@ from sat_ext.accelerator.fingerprint import Fingerprint
 from sat_ext.accelerator.memory import UNMEASURED_CPU_ELEMENTS, pass_elements
 from sat_ext.accelerator.networks import Autocast, Frozen, Network, Reader
 from sat_ext.runtime.model import placement
-from sat_ext.tasks.logits import logits_of
 
 _RESTLESS_CALLS = 4
 # An untrained deep network can be too chaotic to pass a check that it passes later.
@@ -44,7 +43,7 @@ class Execution:
 class Selection:
     """Keeps a `Network` for a model, and makes a new one whenever the model has changed."""
 
-    def __init__(self, model: nn.Module, fast: bool, read: Reader = logits_of) -> None:
+    def __init__(self, model: nn.Module, fast: bool, read: Reader) -> None:
         self.model, self._read = model, read
         self.reasons: list[str] = []
         self._fast = fast
