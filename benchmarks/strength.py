@@ -28,7 +28,7 @@ import sat_ext
 from sat_ext.cli.options import radius
 from sat_ext.data import TensorSplit
 from sat_ext.evaluation.inputs import load_for_attack
-from sat_ext.results import write_json
+from sat_ext.files import write_json
 from sat_ext.runtime.model import infer
 from sat_ext.tasks.logits import logits_of
 

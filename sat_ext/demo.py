@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -13,6 +12,7 @@ from sat_ext.data.scenes import fashion_scenes
 from sat_ext.evaluation.assessment import Plan, assess
 from sat_ext.evaluation.robustness import Trial
 from sat_ext.models import load_model, save_model
+from sat_ext.records.results import Entry
 from sat_ext.training.loop import Progress
 from sat_ext.training.run import train
 from sat_ext.training.settings import Settings
@@ -60,7 +60,7 @@ def run_demo(
     device: torch.device,
     training: Callable[[str], Callable[[Progress], None]],
     attacking: Callable[[str], Callable[[str, Trial | None], None]],
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Entry]:
     """Yield each model's entry. The last two arguments make progress callbacks from its name."""
     torch.manual_seed(seed)
     channels, height, width = demo.data.shape
@@ -74,4 +74,4 @@ def run_demo(
         save_model(out / name, model, description)
         plan = replace(demo.plan, seed=seed)
         measured = assess(model, demo.data, plan, out=out / name, progress=attacking(name))
-        yield entry | measured | {"folder": name}
+        yield Entry.parse(entry).measured(measured).but(folder=name)

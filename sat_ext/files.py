@@ -1,8 +1,10 @@
 """Writing a file so that a crash or a full disk leaves the previous one intact."""
 
+import json
 import os
 import uuid
 from pathlib import Path
+from typing import Any
 
 
 def write_file(path: str | os.PathLike[str], contents: bytes) -> None:
@@ -22,6 +24,15 @@ def write_file(path: str | os.PathLike[str], contents: bytes) -> None:
             _sync(path.parent, os.O_RDONLY)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def write_json(path: str | os.PathLike[str], contents: Any) -> None:
+    write_file(path, f"{json.dumps(plain_json(contents), indent=1)}\n".encode())
+
+
+def plain_json(contents: Any) -> Any:
+    """As strict JSON holds it: tuples are lists, paths are text, and NaN and infinity are None."""
+    return json.loads(json.dumps(contents, default=os.fspath), parse_constant=lambda _: None)
 
 
 def _sync(path: Path, flags: int) -> None:

@@ -12,8 +12,11 @@ class Unit:
     words: str
     factor: float = 1.0
 
+    def number(self, eps: float) -> str:
+        return f"{eps * self.factor:.3g}"
+
     def format(self, eps: float) -> str:
-        return f"{eps * self.factor:.3g} {self.words}"
+        return f"{self.number(eps)} {self.words}"
 
 
 GREY_LEVELS = Unit("linf", "grey levels", 255.0)

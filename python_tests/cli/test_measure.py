@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from sat_ext import Perturbation
+from sat_ext import L2, Perturbation
 from sat_ext.cli import main
 from sat_ext.data import fashion_sample
 from sat_ext.evaluation import assessment
@@ -59,6 +59,21 @@ def test_evaluate_saves_the_proof_of_its_radius(run, tmp_path, capsys):
     saved = str(tmp_path / "perturbation.safetensors")
     assert main(line("evaluate", run, again, "--perturbation", saved, "--no-analyses")) == 0
     assert entry(again)["attack"]["scores"] == found["attack"]["scores"]
+
+
+def test_an_l2_radius_is_in_pixel_units_everywhere(run, tmp_path, capsys):
+    assert main(line("evaluate", run, tmp_path / "l2", "--norm", "l2", "--test-images", "300")) == 0
+    found, saved = entry(tmp_path / "l2"), tmp_path / "l2/perturbation.safetensors"
+    assert (
+        1
+        < found["eps_uni"]
+        == pytest.approx(Perturbation.load(saved).delta.norm().item(), rel=1e-3)
+    )
+    assert found["attack"]["noise_rate"] < 0.75 <= found["attack"]["scores"]["success_rate"]
+    for text in (capsys.readouterr().out, (tmp_path / "l2/report.html").read_text("utf-8")):
+        assert f"{found['eps_uni']:.3g} in l2 norm" in text and "grey levels" not in text
+    assert main(line("attack", run, tmp_path / "at", "--norm", "l2", "--eps", "3")) == 0
+    assert Perturbation.load(tmp_path / "at/perturbation.safetensors").threat == L2(3)
 
 
 def test_attack_takes_a_named_target_and_a_mask(run, tmp_path):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from sat_ext import report
-from sat_ext.data.classes import imagenet_classes
+from sat_ext.class_names import imagenet_classes
 from sat_ext.report import load
 from sat_ext.report.paper import paper_points
 

@@ -11,8 +11,8 @@ from sat_ext.report.findings import choice, featured, front
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), max_size=12))
 def test_the_front_is_what_nothing_dominates(pairs):
     beaten = {a for a in pairs for b in pairs if a != b and b[0] >= a[0] and b[1] >= a[1]}
-    found = front([SimpleNamespace(quality=q, levels=r) for q, r in pairs])
-    assert [(p.quality, p.levels) for p in found] == sorted(set(pairs) - beaten, reverse=True)
+    found = front([SimpleNamespace(quality=q, robustness=r) for q, r in pairs])
+    assert [(p.quality, p.robustness) for p in found] == sorted(set(pairs) - beaten, reverse=True)
 
 
 @pytest.fixture

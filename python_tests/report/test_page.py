@@ -1,4 +1,6 @@
 import base64
+import subprocess
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -77,3 +79,13 @@ def test_the_command_compares_mixed_runs_in_separate_parts(run, entry, tmp_path,
     assert main(["report", str(tmp_path / "absent")]) == 1
     errors = capsys.readouterr().err
     assert "a report of its own" in errors and "absent: No such file" in errors
+
+
+def test_a_report_needs_neither_torch_nor_the_extension(run, entry):
+    folder = run("r", entry("m", trained=("shared", 64, 14)))
+    code = (
+        "import sys; sys.modules['torch'] = sys.modules['sat_ext.ops'] = None;"
+        "from sat_ext.cli import main; sys.exit(main(sys.argv[1:]))"
+    )
+    subprocess.run([sys.executable, "-c", code, "report", folder], check=True)
+    assert "10 grey levels" in Page(folder / "report.html").text

@@ -20,27 +20,28 @@ def test_an_evaluation_takes_the_settings_of_its_training_run(run, entry):
     source = {"model": "resnet20", "weights": "moved/hard/model.safetensors"}
     measured = run("measured", entry("model.safetensors", 0.87, 40), arguments=source)
     (result,) = load(trained, measured)
-    assert (result.label, result.settings["sharedness"], result.levels) == ("hard", 64, 40)
-    assert len(result.entry["history"]) == 2
+    assert (result.label, result.entry.settings.sharedness, result.robustness) == ("hard", 64, 40)
+    assert len(result.entry.history) == 2
 
 
 def test_a_weaker_search_does_not_make_a_model_look_more_robust(run, entry):
     trained = run("hard", entry("hard", 0.87, 50, ("shared", 64, 14)))
     again = [run(f"e{n}", entry("hard", 0.87, n), arguments={"model": "hard"}) for n in (40, 60)]
     (result,) = load(trained, *again)
-    assert result.levels == 40 and "Also searched in hard, e60" in result.attack["notes"][0]
+    assert result.robustness == 40 and "Also searched in hard, e60" in result.attack.notes[0]
 
 
 def test_another_model_of_that_name_is_not_taken_for_it(run, entry):
     trained = run("hard", entry("hard", 0.87, False, ("shared", 64, 14)))
     measured = run("measured", entry("hard", 0.8701, 40), arguments={"model": "seed2/hard"})
-    assert [bool(result.settings) for result in load(trained, measured)] == [True, False]
+    assert [bool(result.entry.settings) for result in load(trained, measured)] == [True, False]
 
 
 @pytest.mark.parametrize(
     ("attack", "saved"),
     [
         ({"method": "portfolio"}, {}),
+        ({"unit": {"norm": "l2", "words": "in l2 norm", "factor": 1}}, {}),
         ({"rate": 0.5}, {}),
         ({"rate": None}, {}),
         ({"targeted": True}, {"target": [1]}),
@@ -69,3 +70,17 @@ def test_two_target_scenes_are_two_comparisons(run, entry):
 def test_results_without_models_are_refused(run):
     with pytest.raises(ValueError, match="name no models"):
         load(run("empty"))
+
+
+def test_a_model_is_known_by_its_id_under_any_name(run, entry):
+    trained = run("hard", entry("hard", 0.87, False, ("shared", 64, 14)) | {"id": "a"})
+    renamed = run("renamed", entry("best.safetensors", 0.8701, 40) | {"id": "a"})
+    namesake = run("other", entry("hard", 0.87, 9) | {"id": "b"}, arguments={"model": "hard"})
+    found = load(trained, renamed, namesake)
+    assert [(r.robustness, bool(r.entry.settings)) for r in found] == [(40, True), (9, False)]
+
+
+def test_the_baseline_is_the_model_that_was_fine_tuned(run, entry):
+    child = entry("child", 0.95, 30, ("shared", 64, 14)) | {"id": "b", "parent": "a"}
+    results = load(run("r", entry("published", 0.9, 10) | {"id": "a"}, child))
+    assert "3.0 times the 10 for “published”" in finding(results)

@@ -79,11 +79,11 @@ def test_attacks():
         ),
         (f"[atack]{GRID}", "the nearest is 'attack'"),
         (f"epochs = 3{GRID}", r"put it in \[train\] or \[grid\]"),
-        (f"{GRID}[attack]\nmethod = 'pgd'", "unknown method 'pgd'; the nearest is 'spgd'"),
+        (f"{GRID}[attack]\nmethod = 'pgd'", "method must be 'portfolio', 'spgd', .* not 'pgd'"),
         (f"{GRID}[attack]\nmethod = 'spgd'\noptions.gama = 1", "the nearest is 'gamma'"),
-        (f"{GRID}[attack]\nmethod = 'spgd'\noptions.steps = 0", "steps is too small"),
-        (f"{GRID}[attack]\nrate = 75", "rate must be a fraction"),
-        (f"{GRID}[attack]\nbudget = true", "budget must be a whole number"),
+        (f"{GRID}[attack]\nmethod = 'spgd'\noptions.steps = 0", "steps must be .* at least 1"),
+        (f"{GRID}[attack]\nrate = 75", "rate must be less than or equal to 1"),
+        (f"{GRID}[attack]\nbudget = true", "budget must be a valid integer"),
         (f"{GRID}[attack]\nname = '../up'", "is for a folder"),
         (f"{GRID}[[attack]]\n[[attack]]\nrate = 0.5", "two attacks are called portfolio"),
         (f"{GRID}[train]\nlr = [0.1, 0.2]", r"belongs in \[grid\]"),
@@ -94,7 +94,7 @@ def test_attacks():
         ("[grid]\nsharedness = [8, 256]", "more than a batch of 128"),
         ("grid = [1]", "expected a table"),
         (f"max_accuracy_loss = 3.5{GRID}", '"3.5%"'),
-        (f"size = ['a']{GRID}", "size must be a whole number"),
+        (f"size = ['a']{GRID}", "size must be a valid integer"),
         (f"format_version = 2{GRID}", "format version 2"),
         ("", "grid is missing"),
     ],
@@ -102,6 +102,14 @@ def test_attacks():
 def test_mistakes_are_named(text, message):
     with pytest.raises(ValueError, match=message):
         cells(text)
+
+
+def test_models_are_attacked_in_the_norms_that_they_are_trained_in():
+    recipe = parsed("norm = 'l2'\n[grid]\neps = 3")
+    assert (recipe.grid[0][0].norm, recipe.grid[0][0].eps) == ("l2", 3)
+    assert [attack.folder for attack in recipe.attacks] == ["portfolio-l2"]
+    for both in ("[grid]\neps = 0.5\nnorm", f"{GRID}[attack]\nnorm"):
+        assert [a.norm for a in parsed(f"{both} = ['linf', 'l2']").attacks] == ["linf", "l2"]
 
 
 def test_a_file_from_windows_and_overrides(tmp_path):

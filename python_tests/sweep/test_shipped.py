@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from sat_ext.class_names import imagenet_classes
 from sat_ext.cli import main
 from sat_ext.data import load_data
-from sat_ext.data.classes import imagenet_classes
 from sat_ext.models import load_model, save_model
+from sat_ext.records.recipe import RECIPES
 from sat_ext.results import read_results
 from sat_ext.sweep import read_recipe, recipe
 from sat_ext.sweep.cells import distinct_cells
-from sat_ext.sweep.shipped import RECIPES
 
 RANDOM = np.random.default_rng(0)
 
@@ -64,9 +64,12 @@ def camvid(root):
     return "fcn8s:1"
 
 
+def listed(value):
+    return value if isinstance(value, list) else [value]
+
+
 def shrunk(table):
     """One step of one radius for each defense and sharedness, and a few gradients an attack."""
-    listed = recipe._listed
     table.pop("size", None)
     grids = table["grid"] = listed(table["grid"])
     widest = max(max(listed(grid.get("sharedness", 8))) for grid in grids)

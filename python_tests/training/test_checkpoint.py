@@ -97,7 +97,7 @@ def test_a_different_run_is_refused(make_data, fresh, tmp_path):
 
     checkpoint = tmp_path / "checkpoint.safetensors"
     checkpoint.write_bytes(before[checkpoint.name][:-9])
-    with pytest.raises(ValueError, match="not a readable checkpoint"):
+    with pytest.raises(ValueError, match="is damaged"):
         train(fresh(), data, settings, out=tmp_path)
     checkpoint.unlink()
     with pytest.raises(FileExistsError, match=r"model\.safetensors of a different run"):

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from sat_ext.cli import options
-from sat_ext.cli.measure import Trials
+from sat_ext.cli.options import Device, option
 from sat_ext.cli.progress import Display, say
 from sat_ext.cli.report import say_report
 from sat_ext.cli.summary import say_table
@@ -12,19 +11,17 @@ from sat_ext.cli.summary import say_table
 
 def demo(
     task: Annotated[
-        Literal["classification", "segmentation"],
-        options.option(None, "classification, or segmentation under a targeted attack.", "TASK"),
+        Literal["classification", "segmentation"], option("Segmentation gets a targeted attack.")
     ] = "classification",
-    out: Annotated[
-        Path | None, options.option(None, "runs/demo, or runs/demo-segmentation.", "DIR")
-    ] = None,
-    device: options.Device = None,
-    seed: options.Seed = 0,
+    out: Annotated[Path | None, option("Write to this folder, not under ./runs.", "DIR")] = None,
+    device: Device = None,
+    seed: Annotated[int, option("The seed of everything random.", min=0)] = 0,
 ) -> None:
     """Train, attack and harden small models on a built-in sample. It needs no network."""
     from sat_ext.cli.devices import on_device
     from sat_ext.demo import classification, run_demo, segmentation
-    from sat_ext.results import claimed, write_results
+    from sat_ext.evaluation.assessment import run_of
+    from sat_ext.results import claimed
 
     dense = task == "segmentation"
     out = out or Path("runs", "demo-segmentation" if dense else "demo")
@@ -33,17 +30,10 @@ def demo(
     say(f"{data.name}: {len(data.train):,} training and {len(data.test):,} test images")
     # Any demo may replace another: it takes a minute to have the old one back.
     with claimed(out, "demo", {}), on_device(device) as where, Display() as display:
-        for entry in run_demo(
-            chosen,
-            out,
-            seed,
-            where,
-            lambda name: lambda at: display.update(f"{name}: training", at.step, at.steps),
-            lambda name: Trials(display, f"{name}: ", lines=False),
-        ):
+        for entry in run_demo(chosen, out, seed, where, display.steps, display.trials):
             entries.append(entry)
-            write_results(out, "demo", data, entries, seed=seed)
-            say(f"{len(entries)}/{len(chosen.defenses)} {entry['name']}: trained and attacked")
+            run_of("demo", data, entries, arguments={"seed": seed}).save(out)
+            say(f"{len(entries)}/{len(chosen.defenses)} {entry.name}: trained and attacked")
     say("")
     say_table(entries)
     say(f"the models, their perturbations as pictures and the results are in {out}")

@@ -1,12 +1,16 @@
-"""The options that several commands take, and how their text is read."""
+"""Turning groups of options, each declared once with its description, into a command's own."""
 
 from collections.abc import Callable
+from dataclasses import fields
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from sat_ext.training.settings import parse_radius
+from sat_ext.records.options import AttackOptions, Inputs
+from sat_ext.training.settings import DEFENSE_SETTINGS, Settings, annotations, parse_radius
 
 
 def radius(text: str) -> float:
@@ -33,42 +37,61 @@ def several(kind: type) -> Callable[[str], tuple[Any, ...]]:
     return parse
 
 
-def option(panel: str | None, help: str, metavar: str | None = None, **more: Any) -> Any:
+def option(
+    help: str | None, metavar: str | None = None, panel: str | None = None, **more: Any
+) -> Any:
     return typer.Option(help=help, metavar=metavar, rich_help_panel=panel, **more)
 
 
-_INPUTS = "Data and model"
-Data = Annotated[
-    str,
-    option(
-        None,
-        "A folder, an .npz archive, cifar10, fashion-mnist, fashion-sample, imagenet200:DIR, "
-        "cityscapes:DIR or camvid:DIR.",
-        "D",
-    ),
-]
-Model = Annotated[
-    str,
-    option(
-        None,
-        "resnet20, wrn50-2, fcn8s, small-cnn or small-fcn (each also as NAME:WIDTH), "
-        "torchvision/NAME, timm/NAME, package.module:factory or a trained run's folder.",
-        "M",
-    ),
-]
-Out = Annotated[Path, option(None, "The folder to write to.", "DIR")]
-Weights = Annotated[Path | None, option(_INPUTS, "A checkpoint or a run's folder to load.", "W")]
-# Typer would read a tuple's annotation as several words, so these are `Any`.
-Size = Annotated[
-    Any, option(_INPUTS, "Resize images; by default to the model's size.", "HxW", parser=image_size)
-]
-Mean = Annotated[
-    Any, option(_INPUTS, "The mean that the network expects.", "R,G,B", parser=several(float))
-]
-Std = Annotated[Any, option(_INPUTS, "Likewise its deviation.", "R,G,B", parser=several(float))]
-Void = Annotated[int | None, option(_INPUTS, "The mask value of unlabelled pixels, besides 255.")]
-HeldOut = Annotated[float, option(_INPUTS, "The share to test on, if there is no test split.")]
-SplitSeed = Annotated[int, option(_INPUTS, "Chooses that share: as it was in training.")]
-Validation = Annotated[bool, option(_INPUTS, "Test on a validation split, not on the test split.")]
-Device = Annotated[str | None, option(None, "cpu, cuda, cuda:1...; by default a GPU if any.")]
-Seed = Annotated[int, option(None, "Of everything random.", min=0)]
+Out = Annotated[Path, option("Write to this folder.", "DIR")]
+Device = Annotated[str | None, option("Run on cpu, cuda or cuda:1; by default on a GPU if any.")]
+Budget = Annotated[int | None, option(AttackOptions.model_fields["budget"].description, min=1)]
+
+_PANELS = {Inputs: "Data and model", AttackOptions: "Attack", Settings: "Learning"}
+# How the text of an option is shown in the help, and read if its type does not say.
+_READINGS: dict[str, tuple[str, Callable[[str], Any] | None]] = {
+    **dict.fromkeys(("defense", "method"), ("NAME", None)),
+    **dict.fromkeys(("eps", "step_size"), ("R", radius)),
+    **dict.fromkeys(("mean", "std"), ("R,G,B", several(float))),
+    "size": ("HxW", image_size),
+    "milestones": ("N,N", several(int)),
+}
+
+
+def grouped(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Give `command` an option for each field of those parameters that are groups of options."""
+    own = signature(command).parameters.values()
+    groups = {p.name: list(_options(p.annotation)) for p in own if p.annotation in _PANELS}
+
+    @wraps(command)
+    def call(**given: Any) -> Any:
+        for name, members in groups.items():
+            values = {p.name: v for p in members if (v := given.pop(p.name)) is not None}
+            kind = command.__annotations__[name]
+            given[name] = kind(**values) if kind is Settings else kind.parse(values)
+        return command(**given)
+
+    flat = [p.replace(kind=p.KEYWORD_ONLY) for one in own for p in groups.get(one.name, [one])]
+    call.__signature__ = Signature(flat)  # type: ignore[attr-defined]
+    return call
+
+
+def _options(group: Any) -> list[Parameter]:
+    if group is Settings:
+        described = {f.name: (f.default, f.metadata["description"]) for f in fields(group)}
+        kinds = annotations()
+    else:
+        described = {k: (f.get_default(), f.description) for k, f in group.model_fields.items()}
+        kinds = {name: field.annotation for name, field in group.model_fields.items()}
+    options = []
+    for name, (default, description) in described.items():
+        metavar, parser = _READINGS.get(name, (None, None))
+        defends = group is Settings and name in ("defense", *DEFENSE_SETTINGS)
+        shown = option(
+            description, metavar, "Defense" if defends else _PANELS[group], parser=parser
+        )
+        # Typer would read a tuple's annotation as several words.
+        kind: Any = Annotated[Any if parser else kinds[name], shown]
+        default = Parameter.empty if name in ("data", "model") else None if parser else default
+        options.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind))
+    return options

@@ -3,9 +3,11 @@
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
+    from sat_ext.evaluation.robustness import Trial
     from sat_ext.training.loop import Progress
 
 _SECONDS_PER_LINE = 30
@@ -53,6 +55,25 @@ class Display:
         elif time.monotonic() - self._line_at >= _SECONDS_PER_LINE:
             self._line_at = time.monotonic()
             say(f"{what}  {done / total:.0%}")
+
+    def steps(self, name: str) -> Callable[["Progress"], None]:
+        """A `progress` callback of `train` for one model of many, which prints no epochs."""
+        return lambda at: self.update(f"{name}: training", at.step, at.steps)
+
+    def trials(self, name: str = "") -> Callable[[str, "Trial | None"], None]:
+        """A `progress` callback of `assess`. It prints each radius unless it is one of many."""
+        done = 0
+
+        def show(stage: str, trial: "Trial | None") -> None:
+            nonlocal done
+            done += trial is not None
+            if trial is not None and not name:
+                say(f"{trial.perturbation.threat!s:>20}: {trial.scores.success_rate:6.1%}")
+            # A search tries about ten radii.
+            share = min(done, 10) if stage == "attacking" else 11
+            self.update(f"{name}: {stage}" if name else stage, share, 12)
+
+        return show
 
     def training(self, progress: "Progress") -> None:
         """The `progress` callback of `train`."""

@@ -10,17 +10,19 @@ from sat_ext.cli.progress import is_first_rank, say
 
 
 def report(
-    folders: Annotated[list[Path], typer.Argument(help="Runs' folders.", metavar="DIR...")],
+    folders: Annotated[
+        list[Path], typer.Argument(help="The folders of the runs.", metavar="DIR...")
+    ],
     out: Annotated[
-        Path | None,
-        option(None, "The folder to write to: the run's own, or for several, comparison.", "DIR"),
+        Path | None, option("Write to this folder, not to the run's own or ./comparison.", "DIR")
     ] = None,
 ) -> None:
     """Redraw a run's report, or compare several runs, from their saved results alone."""
     from sat_ext.report import comparisons, finding, load
+    from sat_ext.report.runs import heading
 
     for group in comparisons(load(*folders)):
-        say(f"{group[0].data_name}, {group[0].trial}: {finding(group)}")
+        say(f"{heading(group[0])}: {finding(group)}")
     say_report(*folders, out=out or (Path("comparison") if len(folders) > 1 else None))
 
 

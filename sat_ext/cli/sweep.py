@@ -4,33 +4,27 @@ from typing import Annotated
 
 import typer
 
-from sat_ext.cli import options
 from sat_ext.cli.errors import explain
-from sat_ext.cli.measure import Trials
-from sat_ext.cli.options import option
+from sat_ext.cli.options import Device, Out, option
 from sat_ext.cli.progress import Display, say
 from sat_ext.cli.report import say_report
 from sat_ext.cli.summary import brief
+from sat_ext.records.recipe import RECIPES, find_recipe
+from sat_ext.records.results import Entry
 
-_INSTEAD = "In place of the recipe's"
+_RECIPE = f"A TOML file, or one of {', '.join(RECIPES)}. The small ones suit a CPU."
 
 
 def sweep(
-    recipe: Annotated[
-        str,
-        typer.Argument(
-            help="A TOML file (see docs/sweeps.md), or cifar10, imagenet200, cityscapes, camvid or "
-            "fast. For a CPU: cifar10-small, camvid-small or fast-small."
-        ),
-    ],
-    out: options.Out,
-    data: Annotated[str | None, option(_INSTEAD, "As for train.", "D")] = None,
-    model: Annotated[str | None, option(_INSTEAD, "The model to start from.", "M")] = None,
+    recipe: Annotated[str, typer.Argument(help=_RECIPE)],
+    out: Out,
+    data: Annotated[str | None, option("Use this data in place of the recipe's.")] = None,
+    model: Annotated[str | None, option("Start from this model in place of the recipe's.")] = None,
     max_accuracy_loss: Annotated[
-        str | None, option(_INSTEAD, "What robustness may cost, such as 3.5%; 5%.", "SHARE")
+        str | None, option("The chosen model may lose this much accuracy, such as 3.5%.", "SHARE")
     ] = None,
-    dry_run: Annotated[bool, option(None, "Check everything, list the runs, and stop.")] = False,
-    device: options.Device = None,
+    dry_run: Annotated[bool, option("Check everything, list the runs, and stop.")] = False,
+    device: Device = None,
 ) -> int:
     """Train and attack a grid of defenses. The same command skips the runs that are finished."""
     from sat_ext.cli.devices import on_device
@@ -38,7 +32,6 @@ def sweep(
     from sat_ext.report.findings import choice
     from sat_ext.runtime import ranks
     from sat_ext.sweep import Sweep, read_recipe
-    from sat_ext.sweep.shipped import find_recipe
     from sat_ext.sweep.table import CSV_FILE
 
     read = read_recipe(recipe, data=data, model=model, max_accuracy_loss=max_accuracy_loss)
@@ -57,21 +50,17 @@ def sweep(
             say(f"the recipe is {find_recipe(recipe)}")
             return 0
         with Display() as display:
-            outcomes = work.run(
-                lambda name: lambda at: display.update(f"{name}: training", at.step, at.steps),
-                lambda name: Trials(display, f"{name}: ", lines=False),
-            )
-            for number, (name, outcome) in enumerate(outcomes, 1):
+            for number, (name, outcome) in enumerate(work.run(display.steps, display.trials), 1):
                 if isinstance(outcome, Exception):
                     say(f"{number}/{count} {name} failed: {explain(outcome) or repr(outcome)}")
                     continue
-                for entry in outcome:
-                    say(f"{number}/{count} {entry['folder']}: {brief(entry)}")
+                for entry in map(Entry.parse, outcome):
+                    say(f"{number}/{count} {entry.folder}: {brief(entry)}")
     if first:
         say(f"the table is in {out / CSV_FILE}")
         say_report(out)
         if work.failures:
-            say(f"failed, and tried again next time: {', '.join(f['name'] for f in work.failures)}")
+            say(f"failed, and tried again next time: {', '.join(f.name for f in work.failures)}")
         for group in comparisons(load(out)):
             say(f"{group[0].trial}: {choice(group)}")
     # If another rank ended with an error, torchrun would stop the first amid its report.

@@ -3,7 +3,7 @@
 import io
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,14 @@ from sat_ext.evaluation.robustness import Trial, universal_robustness
 from sat_ext.evaluation.scoring import Scorer, evaluate
 from sat_ext.examples import EXAMPLES_FILE, Examples
 from sat_ext.files import write_file
+from sat_ext.records import results
+from sat_ext.records.results import Entry
+from sat_ext.records.tensors import checksum
+from sat_ext.registry import METHODS, NORMS
 from sat_ext.runtime import ranks
 from sat_ext.runtime.model import infer
 from sat_ext.runtime.pixels import PixelSpace
-from sat_ext.tasks import Classification
+from sat_ext.tasks import Classification, Segmentation
 from sat_ext.tasks.logits import fit_to_labels, logits_of
 
 PERTURBATION_FILE = "perturbation.safetensors"
@@ -51,6 +55,32 @@ class Plan:
     """Whether to add the risk ladder and the accuracy under per-image PGD."""
     seed: int = 0
     fast: bool = True
+    norm: str = "linf"
+    names: dict[str, str | None] = field(default_factory=dict)
+    """The attack's `name`, and what the user called its `target` and `mask`, for the results."""
+
+    def identity(self, data: Splits) -> dict[str, Any]:
+        """All that decides a search, in the terms in which results store it."""
+        method = METHODS.find(self.method)() if isinstance(self.method, str) else self.method
+        facts = vars(self) | asdict(method) | {"method": method.name}
+        del facts["names"]
+        facts["budget"] = self.budget or method.budget
+        facts["perturbation"] = self.perturbation and self.perturbation.delta
+        named = {
+            f"attack {k}": checksum([v]) if torch.is_tensor(v) else v for k, v in facts.items()
+        }
+        return named | {"goal": self.rate or (Segmentation if data.dense else Classification).goal}
+
+
+def run_of(command: str, data: Splits, models: list[Entry], **more: Any) -> results.Run:
+    described = ("name", "class_names", "dense", "shape", "palette", "validation")
+    about = results.Data(**{key: getattr(data, key) for key in described})
+    return results.Run(command=command, data=about, models=models, **more)
+
+
+def model_id(model: nn.Module) -> str:
+    """The name by which runs know a model, wherever its weights have been moved or copied."""
+    return f"{checksum(model.state_dict().values()):08x}"
 
 
 def assess(
@@ -60,19 +90,16 @@ def assess(
     *,
     out: Path | None = None,
     progress: Callable[[str, Trial | None], None] = lambda *_: None,
-) -> dict[str, Any]:
+) -> Entry:
     """Attack `model` on the training split, and score it on the test split.
 
     `out` gets the perturbation, a picture of it and the examples. `progress` is told what begins,
     or which trial has ended. Under `torch.distributed` every rank makes the same call.
     """
-    with torch.random.fork_rng(range(torch.cuda.device_count()) if _on_gpu(model) else []):
+    on_gpu = any(parameter.is_cuda for parameter in model.parameters())
+    with torch.random.fork_rng(range(torch.cuda.device_count()) if on_gpu else []):
         torch.manual_seed(plan.seed + ranks.rank())
         return _Assessment(model, data, plan, progress).run(out)
-
-
-def _on_gpu(model: nn.Module) -> bool:
-    return any(parameter.is_cuda for parameter in model.parameters())
 
 
 def _unseen(test: Split, perturbation: Perturbation | None) -> Split:
@@ -108,7 +135,7 @@ class _Assessment:
             "mask": plan.mask,
         }
 
-    def run(self, out: Path | None) -> dict[str, Any]:
+    def run(self, out: Path | None) -> Entry:
         plan, started = self.plan, time.monotonic()
         self.progress("attacking", None)
         entry: dict[str, Any] = {"eps_uni": None}
@@ -122,6 +149,7 @@ class _Assessment:
                 self.data.train,
                 self.test,
                 plan.rate,
+                norm=plan.norm,
                 progress=lambda trial: self.progress("attacking", trial),
                 **self.attack,
             )
@@ -145,40 +173,46 @@ class _Assessment:
         notes = list(perturbation.notes)
         if self.left_out:
             notes.append(f"Left out {self.left_out:,} test images that it had been fitted on.")
-        entry["attack"] = {
-            "method": perturbation.method,
-            "eps": best.eps,
-            "targeted": perturbation.target is not None,
-            "reliable": perturbation.reliable,
-            "notes": notes,
-            "evaluations": perturbation.evaluations,
-            "execution": perturbation.execution and str(perturbation.execution),
-            "seconds": round(seconds, 2),
-            "scores": best.scores.to_json(),
-            "clean": self.scorer(_scaled(perturbation, 0.0, perturbation.delta)).to_json(),
-            "noise_rate": self._noise_rate(perturbation),
-            "curve": [self._point(trial) for trial in curve],
-        }
+        nothing = replace(perturbation, delta=perturbation.delta * 0)
+        asked = plan.method if isinstance(plan.method, str) else plan.method.name
+        attack = results.Attack(
+            name=perturbation.method if plan.perturbation else plan.names.get("name") or asked,
+            method=perturbation.method,
+            eps=best.eps,
+            unit=perturbation.threat.unit,
+            targeted=perturbation.target is not None,
+            target=plan.names.get("target"),
+            mask=plan.names.get("mask"),
+            reliable=perturbation.reliable,
+            notes=notes,
+            evaluations=perturbation.evaluations,
+            execution=str(perturbation.execution) if perturbation.execution else None,
+            seconds=round(seconds, 2),
+            scores=results.Scores(**best.scores.to_json()),
+            clean=results.Scores(**self.scorer(nothing).to_json()),
+            noise_rate=self._noise_rate(perturbation),
+            curve=[self._point(trial) for trial in curve],
+        )
         if out is not None and ranks.rank() == 0:
             self._examples(best, curve).save(out / EXAMPLES_FILE)
             write_file(out / "perturbation.png", _picture(perturbation))
-        iou = {"mean_iou": clean.mean_iou, "class_iou": clean.class_iou} if self.data.dense else {}
-        return {"accuracy": clean.accuracy, **iou, **entry}
+        if self.data.dense:
+            entry |= {"mean_iou": clean.mean_iou, "class_iou": clean.class_iou}
+        return Entry(id=model_id(self.model), accuracy=clean.accuracy, attack=attack, **entry)
 
     def _fitted(self, eps: float) -> Trial:
-        return self._scored(universal_attack(self.model, self.data.train, eps, **self.attack))
+        threat = NORMS.find(self.plan.norm)(eps)
+        found = universal_attack(self.model, self.data.train, threat=threat, **self.attack)
+        return self._scored(found)
 
     def _scored(self, perturbation: Perturbation) -> Trial:
         scores = self.scorer(perturbation)
         return Trial(replace(perturbation, scores=scores.to_json()), scores)
 
-    def _point(self, trial: Trial) -> dict[str, Any]:
-        return {
-            "eps": trial.eps,
-            "rate": trial.scores.success_rate,
-            "interval": trial.scores.interval,
-            "noise_rate": self._noise_rate(trial.perturbation),
-        }
+    def _point(self, trial: Trial) -> results.Point:
+        rate, interval = trial.scores.success_rate, list(trial.scores.interval)
+        noise = self._noise_rate(trial.perturbation)
+        return results.Point(eps=trial.eps, rate=rate, interval=interval, noise_rate=noise)
 
     def _noise_rate(self, like: Perturbation) -> float:
         """One pattern of signs at every radius, so that the control's curve is smooth."""
@@ -236,7 +270,3 @@ def _picture(perturbation: Perturbation) -> bytes:
     buffer = io.BytesIO()
     image.resize((width * zoom, height * zoom), Image.Resampling.NEAREST).save(buffer, "png")
     return buffer.getvalue()
-
-
-def _scaled(like: Perturbation, eps: float, direction: Tensor) -> Perturbation:
-    return replace(like, eps=eps, delta=direction * eps)

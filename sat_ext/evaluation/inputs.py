@@ -21,20 +21,18 @@ from sat_ext.runtime.pixels import PixelSpace
 def load_for_attack(
     data: str,
     model: str,
-    weights: Path | None = None,
+    weights: str | Path | None = None,
     *,
     size: tuple[int, int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
-    target: str | None = None,
-    mask: Path | None = None,
     perturbation: Path | None = None,
     **options: Any,
 ) -> tuple[Model, Splits, Plan]:
     """The model decides the classes and the image size. `options` go to `Plan` or `load_data`."""
     planned = {f.name: options.pop(f.name) for f in fields(Plan) if f.name in options}
     saved = None if perturbation is None else Perturbation.load(perturbation).into(PixelSpace())
-    if saved is not None and (target is not None or mask is not None):
+    if saved is not None and (planned.get("target") or planned.get("mask")):
         raise ValueError("a saved perturbation brings its own target and mask")
     known = describe_model(model, weights)
     network, about = load_model(model, weights, mean=mean, std=std, channels=known.channels)
@@ -43,16 +41,18 @@ def load_for_attack(
     splits = load_data(
         data, classes=about.labels, size=size or about.size, channels=about.channels, **options
     )
-    return (
-        network,
-        splits,
-        Plan(
-            perturbation=saved,
-            target=None if target is None else read_target(target, splits, options.get("void")),
-            mask=None if mask is None else read_area(mask, splits),
-            **planned,
-        ),
-    )
+    return network, splits, read_plan(splits, options.get("void"), perturbation=saved, **planned)
+
+
+def read_plan(data: Splits, void: int | None, **given: Any) -> Plan:
+    """A plan whose target and mask are given as a user names them."""
+    names = {key: given.pop(key, None) for key in ("name", "target", "mask")}
+    target, mask = names["target"], names["mask"]
+    aim = None if target is None else read_target(target, data, void)
+    if isinstance(aim, int) and data.labelled and aim >= data.classes:
+        raise ValueError(f"target {aim} is not among the {data.classes} classes")
+    area = None if mask is None else _read_area(Path(mask), data)
+    return Plan(target=aim, mask=area, names=names, **given)
 
 
 def read_target(text: str, data: Splits, void: int | None = None) -> int | Tensor:
@@ -84,6 +84,6 @@ def _training_scene(number: str, data: Splits) -> Tensor:
     return data.train[int(number)][1]
 
 
-def read_area(path: Path, data: Splits) -> Tensor:
+def _read_area(path: Path, data: Splits) -> Tensor:
     white = np.asarray(read_image(path).convert("L")) > 127
     return fit_mask(white.astype(np.uint8), data.shape).to(torch.bool)

@@ -55,21 +55,27 @@ def pareto_front(results: Sequence[Result]) -> Figure:
     axes.set_ylim(0, max(1.1 * axes.dataLim.ymax, 1))
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(_percent)
-    axes.set(xlabel=f"clean {results[0].quality_name}", ylabel="ε_uni, grey levels")
+    axes.set(
+        xlabel=f"clean {results[0].quality_name}", ylabel=f"ε_uni, {ranked[0].attack.unit.words}"
+    )
     return _with_key(figure, key)
 
 
 def _places(points: Sequence[Any]) -> tuple[list[float], list[float]]:
-    return [point.quality for point in points], [point.levels for point in points]
+    return [point.quality for point in points], [point.robustness for point in points]
 
 
 def _family(result: Result, is_baseline: bool) -> str:
-    defense = result.settings.get("defense")
-    if defense in ("shared", "adversarial"):
-        return f"s = {result.settings['sharedness']}"
+    settings = result.entry.settings
+    if settings and settings.defense in ("shared", "adversarial"):
+        return f"s = {settings.sharedness}"
     if is_baseline:
         return result.label
-    return {"none": "undefended", None: "training unknown"}.get(defense) or str(defense)
+    return (
+        {"none": "undefended"}.get(settings.defense, settings.defense)
+        if settings
+        else "training unknown"
+    )
 
 
 def _draw_paper(axes: Axes, points: list[Point]) -> _Key:
@@ -89,29 +95,26 @@ def error_against_radius(results: Sequence[Result]) -> Figure:
     require_comparable(results)
     figure, axes = _chart()
     key: _Key = []
-    for result, curve, shade in having(results, "an attack", lambda r: r.attack.get("curve")):
-        if "rate" in result.entry:
-            clean = result.attack["clean"]
-            rate = clean["success_rate"]
-            curve = [
-                {"eps": 0, "rate": rate, "noise_rate": rate, "interval": clean["interval"]},
-                *curve,
-            ]
-        levels = [point["eps"] * 255 for point in curve]
-        rates, noise = ([point[name] for point in curve] for name in ("rate", "noise_rate"))
-        low, high = zip(*(point["interval"] for point in curve), strict=True)
+    for result, attack, shade in having(results, "an attack", lambda result: result.entry.attack):
+        curve = [
+            (p.eps * attack.unit.factor, p.rate, p.noise_rate, *p.interval) for p in attack.curve
+        ]
+        if result.entry.rate:
+            clean = attack.clean
+            curve.insert(0, (0, clean.success_rate, clean.success_rate, *clean.interval))
+        radii, rates, noise, low, high = zip(*curve, strict=True)
         if len(curve) > 1:
-            axes.fill_between(levels, low, high, color=shade, alpha=0.15, lw=0)
+            axes.fill_between(radii, low, high, color=shade, alpha=0.15, lw=0)
         else:
-            axes.vlines(levels, low, high, color=shade)
-        axes.plot(levels, noise, "x:", color=shade, lw=1.1, ms=3 if len(curve) > 1 else 6)
-        key.append((axes.plot(levels, rates, "o-", color=shade)[0], result.label))
+            axes.vlines(radii, low, high, color=shade)
+        axes.plot(radii, noise, "x:", color=shade, lw=1.1, ms=3 if len(curve) > 1 else 6)
+        key.append((axes.plot(radii, rates, "o-", color=shade)[0], result.label))
     key.append((Line2D([], [], color=MUTED, ls=":", marker="x"), "random noise"))
-    if goal := results[0].entry.get("rate"):
+    if goal := results[0].entry.rate:
         key.append((axes.axhline(goal, color=INK, lw=0.7, ls="--"), f"{goal:.0%}"))
     axes.set_xlim(left=0)
-    axes.set_xlabel("radius, grey levels")
-    _share_axis(axes, results[0].success_name)
+    axes.set_xlabel(f"radius, {attack.unit.words}")
+    _share_axis(axes, results[0].attack.success_name)
     return _with_key(figure, key)
 
 
@@ -119,18 +122,18 @@ def error_against_radius(results: Sequence[Result]) -> Figure:
 def risk_ladder(results: Sequence[Result]) -> Figure:
     """The attack's success as ever more images must share one perturbation."""
     require_comparable(results)
-    ladders = having(results, "a risk ladder", lambda result: result.entry.get("ladder"))
-    sizes = {rung["sharedness"] for _, ladder, _ in ladders for rung in ladder["rungs"]}
-    rungs = [*sorted(sizes - {None}), None]
+    ladders = having(results, "a risk ladder", lambda result: result.entry.ladder)
+    sizes = {rung.sharedness for _, ladder, _ in ladders for rung in ladder.rungs}
+    rungs = [*sorted(filter(None, sizes)), None]
     figure, axes = _chart()
     key: _Key = []
     for result, ladder, shade in ladders:
-        places = [rungs.index(rung["sharedness"]) for rung in ladder["rungs"]]
-        line = axes.plot(places, [rung["rate"] for rung in ladder["rungs"]], "o-", color=shade)[0]
-        key.append((line, f"{result.label} at {ladder['eps'] * 255:.3g}"))
+        places = [rungs.index(rung.sharedness) for rung in ladder.rungs]
+        line = axes.plot(places, [rung.rate for rung in ladder.rungs], "o-", color=shade)[0]
+        key.append((line, f"{result.label} at {result.attack.unit.number(ladder.eps)}"))
     axes.set_xticks(range(len(rungs)), [str(size or "all") for size in rungs])
     axes.set_xlabel("images that share a perturbation")
-    _share_axis(axes, results[0].success_name)
+    _share_axis(axes, results[0].attack.success_name)
     return _with_key(figure, key)
 
 
@@ -138,15 +141,15 @@ def risk_ladder(results: Sequence[Result]) -> Figure:
 def predicted_classes(results: Sequence[Result]) -> Figure:
     """How often each class is predicted under attack, and on clean images."""
     require_comparable(results)
-    attacked = having(results, "an attack", lambda result: result.attack)
-    count = len(attacked[0][1]["scores"]["predicted"])
+    attacked = having(results, "an attack", lambda result: result.entry.attack)
+    count = len(attacked[0][1].scores.predicted)
     named = count <= _NAMED_CLASSES
     height = max(_HEIGHT, 1.2 + 0.85 * len(attacked))
     figure = Figure((_WIDTH, height + 0.4), layout="constrained")
     rows = figure.subplots(len(attacked), sharex=True, sharey=True, squeeze=False)[:, 0]
     key: _Key = []
     for axes, (result, attack, shade) in zip(rows, attacked, strict=True):
-        found, clean = (np.array(attack[name]["predicted"]) for name in ("scores", "clean"))
+        found, clean = np.array(attack.scores.predicted), np.array(attack.clean.predicted)
         found, clean = found / found.sum(), clean / clean.sum()
         if named:
             axes.bar(range(count), found, 0.7, color=shade)
@@ -158,7 +161,7 @@ def predicted_classes(results: Sequence[Result]) -> Figure:
         top = int(found.argmax())
         axes.set_title(
             f"{shortened(result.label, 26)}: {found[top]:.0%} "
-            f"“{shortened(result.class_name(top), 18)}”, {attack['scores']['entropy']:.1f} bits"
+            f"“{shortened(result.class_name(top), 18)}”, {attack.scores.entropy:.1f} bits"
         )
         axes.grid(False, axis="x")
         axes.yaxis.set_major_locator(MaxNLocator(2 if len(attacked) > 1 else 5, steps=[1, 2, 5]))
@@ -176,14 +179,14 @@ def predicted_classes(results: Sequence[Result]) -> Figure:
 @styled
 def training_curves(results: Sequence[Result]) -> Figure:
     """The training loss, and the clean score on part of the test split, after each epoch."""
-    trained = having(results, "a training history", lambda result: result.entry.get("history"))
+    trained = having(results, "a training history", lambda result: result.entry.history)
     figure = Figure((_WIDTH, _HEIGHT), layout="constrained")
     left, right = figure.subplots(1, 2)
-    dense = all(result.data["dense"] for result in results)
+    dense = all(result.run.data.dense for result in results)
     key: _Key = []
     for result, history, shade in trained:
         for axes, name in ((left, "loss"), (right, "mean_iou" if dense else "accuracy")):
-            points = np.array([(epoch["epoch"], epoch.get(name)) for epoch in history], float)
+            points = np.array([(epoch.epoch, getattr(epoch, name)) for epoch in history], float)
             line = axes.plot(*points.T, "o-" if len(history) <= 20 else "-", color=shade)[0]
         key.append((line, result.label))
     left.set_title("training loss")

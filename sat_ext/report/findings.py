@@ -5,33 +5,32 @@ from typing import Any, TypeVar
 
 from sat_ext.report.runs import Result, require_comparable
 
-DEFAULT_LOSS = 0.05
 Placed = TypeVar("Placed", bound=Any)
 
 
 def front(points: Sequence[Placed]) -> list[Placed]:
-    """Those that no other beats in both `quality` and `levels`, from the most accurate down."""
+    """Those that no other beats in both `quality` and `robustness`, from the most accurate down."""
     kept: list[Placed] = []
-    for point in sorted(points, key=lambda point: (-point.quality, -point.levels)):
-        if not kept or point.levels > kept[-1].levels:
+    for point in sorted(points, key=lambda point: (-point.quality, -point.robustness)):
+        if not kept or point.robustness > kept[-1].robustness:
             kept.append(point)
     return kept
 
 
 def baseline(results: Sequence[Result]) -> Result:
-    """What a loss of accuracy is counted from: a sweep's start, or the best undefended model."""
-    return max(
-        results,
-        key=lambda result: (
-            bool(result.entry.get("baseline")),
-            result.settings.get("defense") == "none",
-            result.quality or 0,
-        ),
-    )
+    """What a loss of accuracy is counted from: a sweep's start, or an undefended model."""
+    parents = {result.entry.parent for result in results} - {None}
+
+    def precedence(result: Result) -> tuple[bool, bool, bool, float]:
+        entry = result.entry
+        undefended = bool(entry.settings and entry.settings.defense == "none")
+        return entry.baseline, undefended, entry.id in parents, result.quality or 0
+
+    return max(results, key=precedence)
 
 
 def allowed_loss(results: Sequence[Result]) -> float:
-    return baseline(results).run.get("max_accuracy_loss", DEFAULT_LOSS)
+    return baseline(results).run.max_accuracy_loss
 
 
 def most_robust(results: Sequence[Result], max_loss: float | None = None) -> Result | None:
@@ -41,22 +40,22 @@ def most_robust(results: Sequence[Result], max_loss: float | None = None) -> Res
     # The slack keeps a model that is exactly at the limit, whatever the subtraction rounds to.
     floor = (baseline(results).quality or 0) - loss - 1e-9
     within = [result for result in results if result.ranked and (result.quality or 0) >= floor]
-    return max(within, key=lambda result: (result.levels, result.quality), default=None)
+    return max(within, key=lambda result: (result.robustness, result.quality), default=None)
 
 
 def finding(results: Sequence[Result]) -> str:
     """The outcome of one comparison, in a sentence."""
     require_comparable(results)
     first = results[0]
-    if not first.attack:
+    if not first.entry.attack:
         top = max(results, key=lambda result: result.quality or 0)
         among = f", the most of {len(results)} models" if len(results) > 1 else ""
         return (
             f"“{top.label}” reaches {percent(top.quality)} {top.quality_name} on "
             f"{top.data_name}{among}; its robustness has not been measured."
         )
-    if "rate" not in first.entry:
-        return _alone(max(results, key=lambda result: result.attack["scores"]["success_rate"]))
+    if not first.entry.rate:
+        return _alone(max(results, key=lambda result: result.attack.scores.success_rate))
     base, best = baseline(results), most_robust(results)
     if len(results) == 1 or best is None:
         return _alone(base)
@@ -65,10 +64,11 @@ def finding(results: Sequence[Result]) -> str:
     cost = ((base.quality or 0) - (best.quality or 0)) * 100
     price = f"a cost of {cost:.1f} points of" if cost >= 0.05 else "no cost in"
     gain = f"where “{base.label}” has {'0' if base.ranked else 'no reliable radius'}"
-    if base.ranked and base.levels and best.levels:
-        gain = f"{best.levels / base.levels:.1f} times the {base.levels:.3g} for “{base.label}”"
+    if base.ranked and base.robustness and best.robustness:
+        times = best.robustness / base.robustness
+        gain = f"{times:.1f} times the {base.robustness:.3g} for “{base.label}”"
     return (
-        f"Fooling “{best.label}” took {best.levels:.3g} grey levels, {gain}, "
+        f"Fooling “{best.label}” took {best.attack.unit.format(best.attack.eps)}, {gain}, "
         f"at {price} {base.quality_name}."
     )
 
@@ -84,28 +84,28 @@ def choice(results: Sequence[Result]) -> str:
     apart = f", leaving out {unranked} without a reliable radius" if unranked else ""
     return (
         f"The most robust model {limit} is “{best.label}”, with {percent(best.quality)} and "
-        f"{best.levels:.3g} grey levels{apart}."
+        f"{best.attack.unit.format(best.attack.eps)}{apart}."
     )
 
 
 def _alone(result: Result) -> str:
     attack, name = result.attack, f"“{result.label}”"
-    rate, what = attack["scores"]["success_rate"], result.success_name
-    if result.levels == 0:
+    rate, what = attack.scores.success_rate, result.attack.success_name
+    if result.robustness == 0:
         return f"The {what} of {name} is {percent(rate)} with no perturbation at all."
-    if "rate" in result.entry and result.levels is None:
+    if result.entry.rate and result.robustness is None:
         sentence = (
             f"No perturbation that was found takes the {what} of {name} to "
-            f"{result.entry['rate']:.0%}: the most was {percent(rate)}"
+            f"{result.entry.rate:.0%}: the most was {percent(rate)}"
         )
     else:
         sentence = (
-            f"One perturbation of {attack['eps'] * 255:.3g} grey levels takes the {what} of {name} "
-            f"from {percent(attack['clean']['success_rate'])} to {percent(rate)}, where random "
-            f"noise of that size gives {percent(attack['noise_rate'])}"
+            f"One perturbation of {attack.unit.format(attack.eps)} takes the {what} of {name} "
+            f"from {percent(attack.clean.success_rate)} to {percent(rate)}, where random "
+            f"noise of that size gives {percent(attack.noise_rate)}"
         )
     doubt = "; this is unreliable, and a stronger attack may exist"
-    return f"{sentence}{'' if attack['reliable'] else doubt}."
+    return f"{sentence}{'' if attack.reliable else doubt}."
 
 
 def percent(share: float | None) -> str:
@@ -120,4 +120,4 @@ def featured(results: Sequence[Result], count: int) -> list[Result]:
     if len(edge) > room:
         edge = [edge[(place + 1) * len(edge) // room - 1] for place in range(room)]
     picked = list(dict.fromkeys([*chosen, *edge, *results]))[:count]
-    return sorted(picked, key=lambda result: (result is not chosen[0], result.levels or 0))
+    return sorted(picked, key=lambda result: (result is not chosen[0], result.robustness or 0))

@@ -14,12 +14,12 @@ import jinja2
 from matplotlib.figure import Figure
 
 from sat_ext.files import write_file
+from sat_ext.records.results import RESULTS_FILE
 from sat_ext.report import charts, pictures, tables
 from sat_ext.report.findings import choice, featured, finding, most_robust, percent
 from sat_ext.report.paper import paper_points
 from sat_ext.report.runs import Result, comparisons, load, printable
 from sat_ext.report.style import NothingToDraw, colour
-from sat_ext.results import RESULTS_FILE
 
 REPORT_FILE = "report.html"
 FIGURES_FOLDER = "report-figures"
@@ -53,7 +53,7 @@ def write_report(*folders: PathLike, out: PathLike | None = None) -> Path:
     page = _template().render(
         sections=sections,
         names=[printable(folder.name) for folder in runs],
-        failures=[failure for run in runs.values() for failure in run.get("failures", ())],
+        failures=[failure for run in runs.values() for failure in run.failures],
         folder=FIGURES_FOLDER,
     )
 
@@ -83,7 +83,7 @@ def _section(results: list[Result]) -> dict[str, Any]:
         "results": results,
         "finding": finding(results),
         "choice": most_robust(results) if len(results) > 1 else None,
-        "rule": choice(results) if len(results) > 1 and "rate" in results[0].entry else None,
+        "rule": choice(results) if len(results) > 1 and results[0].entry.rate else None,
         "colours": {result: colour(number) for number, result in enumerate(shown)},
         "headings": headings,
         "rows": zip(listed, rows, strict=True),
@@ -103,7 +103,7 @@ def _drawings(
         several or bool(paper_points(results[0])),
         partial(charts.pareto_front, results),
     )
-    searched = several or "rate" in results[0].entry
+    searched = several or bool(results[0].entry.rate)
     yield "error-against-radius", searched, partial(charts.error_against_radius, shown)
     for draw in (
         pictures.perturbed_images,
@@ -133,6 +133,5 @@ def _template() -> jinja2.Template:
     environment.filters |= {
         "base64": lambda png: base64.b64encode(png).decode(),
         "percent": percent,
-        "radius": tables.radius,
     }
     return environment.from_string((files("sat_ext.report") / "page.html").read_text("utf-8"))

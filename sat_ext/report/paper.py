@@ -5,8 +5,9 @@ import re
 from importlib.resources import files
 from typing import NamedTuple
 
-from sat_ext.data.classes import imagenet_classes
+from sat_ext.class_names import imagenet_classes
 from sat_ext.report.runs import Result
+from sat_ext.units import GREY_LEVELS
 
 
 class Point(NamedTuple):
@@ -16,14 +17,13 @@ class Point(NamedTuple):
     sharedness: int
     eps: float
     quality: float
-    levels: float
+    robustness: float
 
 
 def paper_points(result: Result) -> list[Point]:
     """Those for the result's data, if it was asked the paper's question: 75% error, untargeted."""
-    attack = result.attack
-    masked = attack.get("mask") or result.arguments.get("mask")
-    if result.entry.get("rate") != 0.75 or attack.get("targeted") or masked:
+    attack = result.entry.rate == 0.75 and result.attack
+    if not attack or attack.targeted or attack.mask or attack.unit != GREY_LEVELS:
         return []
     lines = (files("sat_ext.report") / "paper.csv").read_text("utf-8").splitlines()
     wanted = _paper_data(result)
@@ -37,8 +37,8 @@ def paper_points(result: Result) -> list[Point]:
 
 
 def _paper_data(result: Result) -> str | None:
-    names, shape = result.data["class_names"], tuple(result.data["shape"])
+    names, shape = result.run.data.class_names, tuple(result.run.data.shape)
     if set(names) == set(imagenet_classes(subset=True)) and min(shape[1:]) > 64:
         return "imagenet200"  # Tiny ImageNet has these classes too, in 64 pixels.
-    cifar = re.fullmatch("cifar[-_ ]?10", result.data["name"], re.IGNORECASE)
+    cifar = re.fullmatch("cifar[-_ ]?10", result.run.data.name, re.IGNORECASE)
     return "cifar10" if cifar and len(names) == 10 and shape == (3, 32, 32) else None

@@ -46,18 +46,22 @@ def perturbed_images(results: Sequence[Result]) -> Figure:
 @styled
 def perturbations(results: Sequence[Result], amplify: bool = True) -> Figure:
     """The perturbations for a few radii, on mid-grey, each with its gain and its success."""
-    shown = having(results, "a perturbation", lambda r: r.examples if r.attack.get("eps") else None)
+    shown = having(
+        results, "a perturbation", lambda r: r.examples if r.examples and r.attack.eps else None
+    )
     columns = max(len(examples.radii) for _, examples, _ in shown)
     sheet = _Sheet(shown[0][1], max(columns, 3 if len(shown) == 1 else 5 if len(shown) < 4 else 7))
     for result, examples, shade in shown:
         sheet.next_row()
         sheet.heading(result.label, [], shade)
-        rates = {point["eps"]: point["rate"] for point in result.attack["curve"]}
+        rates = {point.eps: point.rate for point in result.attack.curve}
         for column, (eps, delta) in enumerate(zip(examples.radii, examples.deltas, strict=True)):
-            gain = max(int(0.5 / eps), 1) if amplify and eps else 1
+            largest = float(np.abs(delta).max())
+            gain = max(int(0.5 / largest), 1) if amplify and largest else 1
             success = f": {percent(rates[eps])}" if eps in rates else ""
             scale = f"amplified {gain}×" if gain > 1 else "not amplified"
-            sheet.cell(column, _on_grey(delta, gain), f"ε = {eps * 255:.3g}{success}\n{scale}")
+            caption = f"ε = {result.attack.unit.number(eps)}{success}\n{scale}"
+            sheet.cell(column, _on_grey(delta, gain), caption)
     return sheet.finished()
 
 
@@ -137,13 +141,14 @@ class _Sheet:
         attack = result.attack
         facts = [f"{percent(result.quality)} {result.quality_name}"] * (result.quality is not None)
         effect = "changed" if result.quality is None else "errors"
-        rate = attack["scores"]["success_rate"]
-        facts.append(f"{rate:.0%} {'on target' if attack['targeted'] else effect}")
-        facts.append(f"at ±{attack['eps'] * 255:.3g} grey levels")
+        rate = attack.scores.success_rate
+        facts.append(f"{rate:.0%} {'on target' if attack.targeted else effect}")
+        facts.append(f"at {attack.unit.format(attack.eps)}")
         end = self.heading(result.label, facts, ink)
-        largest = max(other.attack.get("eps", 0) for other in among)
+        attacks = filter(None, (other.entry.attack for other in among))
+        largest = max(other.eps for other in attacks if other.unit == attack.unit)
         if len(among) > 1 and largest:
-            for share, shade in ((1, FAINT), (attack["eps"] / largest, ink)):
+            for share, shade in ((1, FAINT), (attack.eps / largest, ink)):
                 bar = Rectangle((_MARGIN, end + 0.03), 1.4 * share, 0.08, color=shade, lw=0)
                 self._axes.add_patch(bar)
 
@@ -176,7 +181,7 @@ class _Sheet:
 
 
 def _examples(result: Result, dense: bool) -> Examples | None:
-    return result.examples if result.data["dense"] == dense else None
+    return result.examples if result.run.data.dense == dense else None
 
 
 def _pixels(image: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -191,11 +196,11 @@ def _on_grey(delta: NDArray[np.float16], gain: int = 1) -> NDArray[np.uint8]:
 
 def _palette(result: Result) -> NDArray[np.uint8]:
     """A colour for each mask value: the data set's own if it has any, and black for void."""
-    count = len(result.attack["scores"]["predicted"])
+    count = len(result.attack.scores.predicted)
     spare = np.concatenate([colormaps[name](range(20), bytes=True) for name in ("tab20", "tab20b")])
     spare = np.concatenate([spare[::2], spare[1::2]])[:, :3]
     colours = np.zeros((max(count, 256), 3), np.uint8)
     colours[:count] = np.resize(spare, (count, 3))
-    if own := result.data.get("palette"):
+    if own := result.run.data.palette:
         colours[: len(own)] = own
     return colours

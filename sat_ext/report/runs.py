@@ -3,15 +3,14 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePath
-from typing import Any
 
-from sat_ext.data import display_names
+from sat_ext.class_names import display_names
 from sat_ext.examples import EXAMPLES_FILE, Examples
-from sat_ext.results import read_results, success_name
+from sat_ext.records.results import Attack, Entry, Run
 
 
 @dataclass(eq=False)
@@ -20,56 +19,38 @@ class Result:
 
     label: str
     """Its name, with as much of its folder as tells it from a namesake."""
-    entry: dict[str, Any]
-    run: Mapping[str, Any]
-    """The whole file."""
+    entry: Entry
+    run: Run
     folder: Path
-    """The run's."""
 
     @property
-    def data(self) -> Mapping[str, Any]:
-        return self.run["data"]
-
-    @property
-    def arguments(self) -> Mapping[str, Any]:
-        return self.run.get("arguments", {})
-
-    @property
-    def settings(self) -> Mapping[str, Any]:
-        """Of its training; empty if they are unknown."""
-        return self.entry.get("settings") or {}
-
-    @property
-    def attack(self) -> Mapping[str, Any]:
-        """Empty if it was only trained."""
-        return self.entry.get("attack") or {}
+    def attack(self) -> Attack:
+        """For those that were attacked. `entry.attack` says whether this one was."""
+        assert self.entry.attack is not None
+        return self.entry.attack
 
     @property
     def quality(self) -> float | None:
         """What a defense costs: clean accuracy, or for segmentation mean IoU."""
-        return self.entry.get("mean_iou" if self.data["dense"] else "accuracy")
+        return self.entry.mean_iou if self.run.data.dense else self.entry.accuracy
 
     @property
     def quality_name(self) -> str:
-        return "mean IoU" if self.data["dense"] else "accuracy"
+        return "mean IoU" if self.run.data.dense else "accuracy"
 
     @property
-    def success_name(self) -> str:
-        return success_name(self.attack)
-
-    @property
-    def levels(self) -> float | None:
-        """`eps_uni` in grey levels."""
-        return None if self.entry.get("eps_uni") is None else self.entry["eps_uni"] * 255
+    def robustness(self) -> float | None:
+        """`eps_uni` as it is printed: for l-infinity, in grey levels."""
+        return self.entry.eps_uni and self.entry.eps_uni * self.attack.unit.factor
 
     @property
     def ranked(self) -> bool:
         """Whether it has a place on a front."""
-        return None not in (self.levels, self.quality) and self.attack.get("reliable", True)
+        return None not in (self.robustness, self.quality) and self.attack.reliable
 
     @cached_property
     def class_names(self) -> tuple[str, ...]:
-        return tuple(map(printable, display_names(self.data["class_names"])))
+        return tuple(map(printable, display_names(self.run.data.class_names)))
 
     def class_name(self, index: int) -> str:
         """Unlabelled data names none of the model's classes."""
@@ -77,55 +58,43 @@ class Result:
 
     @cached_property
     def examples(self) -> Examples | None:
-        path = self.folder / self.entry.get("folder", "") / EXAMPLES_FILE
-        return Examples.load(path) if self.attack and path.is_file() else None
+        path = self.folder / self.entry.folder / EXAMPLES_FILE
+        return Examples.load(path) if self.entry.attack and path.is_file() else None
+
+    @cached_property
+    def target(self) -> list[int] | None:
+        aim = self.examples.target if self.examples else None
+        return None if aim is None else aim.ravel().tolist()
 
     @property
     def data_name(self) -> str:
-        split = " (validation split)" if self.data.get("validation") else ""
-        return printable(self.data["name"]) + split
-
-    @property
-    def method(self) -> str:
-        """The attack that was asked for, even if plain noise then beat it."""
-        method = self.attack.get("name") or self.attack["method"]
-        return self.arguments.get("method", "portfolio") if method == "noise" else method
+        return printable(self.run.data.name) + " (validation split)" * self.run.data.validation
 
     @cached_property
     def trial(self) -> str:
         """In words, how it was attacked."""
-        if not self.attack:
+        if not (attack := self.entry.attack):
             return "not attacked"
-        words = f"{self.method} attack"
-        if self.attack["targeted"]:
-            target = None if self.examples is None else self.examples.target
-            aim = "a fixed scene" if self.data["dense"] else "one class"
-            if target is not None and target.size == 1:
-                aim = f"“{self.class_name(target.item())}”"
-            words += f" aimed at {aim}"
-        if mask := self.attack.get("mask") or self.arguments.get("mask"):
-            words += f" within {PurePath(mask).name}"
-        if "rate" not in self.entry:
+        words = f"{attack.name} attack" + f" in {attack.unit.norm}" * (attack.unit.norm != "linf")
+        if self.target and len(self.target) == 1:
+            words += f" aimed at “{self.class_name(self.target[0])}”"
+        elif attack.targeted:
+            words += f" aimed at {'a fixed scene' if self.run.data.dense else 'one class'}"
+        if attack.mask:
+            words += f" within {PurePath(attack.mask).name}"
+        if self.entry.rate is None:
             return printable(f"{words} at a given radius")
-        return printable(f"{words}, until the {self.success_name} is {self.entry['rate']:.0%}")
-
-    @cached_property
-    def conditions(self) -> Hashable:
-        """Equal for results whose numbers mean the same."""
-        target = None if self.examples is None else self.examples.target
-        scene = None if target is None else target.tobytes()
-        return _data_key(self), self.data_name, self.trial, scene
+        return printable(f"{words}, until the {attack.success_name} is {self.entry.rate:.0%}")
 
 
 def load(*folders: str | os.PathLike[str]) -> list[Result]:
     """The models of these runs. One that was trained in one and attacked in another is one."""
     results = []
     for path in dict.fromkeys(Path(folder).resolve() for folder in folders):
-        run = read_results(path)
-        if not (run["models"] and all(isinstance(e, dict) and "name" in e for e in run["models"])):
+        if not (run := Run.load(path)).models:
             raise ValueError(f"{path}: its results name no models")
         folder = path if path.is_dir() else path.parent
-        results += [Result(printable(e["name"]), dict(e), run, folder) for e in run["models"]]
+        results += [Result(printable(entry.name), entry, run, folder) for entry in run.models]
     results = _tightest(_joined(results))
     _tell_apart(results)
     return results
@@ -133,19 +102,18 @@ def load(*folders: str | os.PathLike[str]) -> list[Result]:
 
 def comparisons(results: Iterable[Result]) -> list[list[Result]]:
     """Groups with the same data, attack, aim and rate. Searches come first, and the largest."""
-    groups = defaultdict(list)
-    for result in results:
-        groups[result.conditions].append(result)
-    return sorted(
-        groups.values(), key=lambda g: ("rate" not in g[0].entry, not g[0].attack, -len(g))
-    )
+    groups = _grouped(results, _comparable)
+    return sorted(groups, key=lambda g: (not g[0].entry.rate, not g[0].entry.attack, -len(g)))
+
+
+def heading(result: Result) -> str:
+    return f"{result.data_name}, {result.trial}"
 
 
 def require_comparable(results: Sequence[Result]) -> None:
-    kinds = [f"{group[0].data_name}, {group[0].trial}" for group in comparisons(results)]
-    if len(kinds) > 1:
+    if len(groups := comparisons(results)) > 1:
         raise ValueError(
-            f"these results are not comparable ({'; '.join(kinds)}): "
+            f"these results are not comparable ({'; '.join(heading(g[0]) for g in groups)}): "
             "take one group of sat_ext.report.comparisons(results)"
         )
 
@@ -155,51 +123,66 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in str(text))
 
 
-def _data_key(result: Result) -> Hashable:
-    data = result.data
-    return data["name"], tuple(data["class_names"]), tuple(data["shape"])
+def _grouped(
+    results: Iterable[Result], alike: Callable[[Result, Result], bool]
+) -> list[list[Result]]:
+    groups: list[list[Result]] = []
+    for result in results:
+        if group := next((g for g in groups if all(alike(result, other) for other in g)), None):
+            group.append(result)
+        else:
+            groups.append([result])
+    return groups
+
+
+def _same_data(a: Result, b: Result) -> bool:
+    one, other = ((r.data_name, r.run.data.class_names, r.run.data.shape) for r in (a, b))
+    return one == other
+
+
+def _comparable(a: Result, b: Result) -> bool:
+    return (a.trial, a.target) == (b.trial, b.target) and _same_data(a, b)
+
+
+def _same_model(a: Result, b: Result) -> bool:
+    """Version 1 has no ids. There a model is known by its name and its exact accuracy."""
+    if a.entry.id and b.entry.id:
+        return a.entry.id == b.entry.id
+    if a.entry.accuracy != b.entry.accuracy or not _same_data(a, b):
+        return False
+    if a.entry.history and b.entry.history:
+        return a.entry.history == b.entry.history
+    one, other = (r.run.arguments.get("weights") or r.run.arguments.get("model") for r in (a, b))
+    if b.entry.settings:
+        return b.entry.name in PurePath(one or "").parts[-2:]
+    return bool(one) and (one, a.entry.name) == (other, b.entry.name)
 
 
 def _joined(results: list[Result]) -> list[Result]:
-    """Give an attacked model the settings and history of its training run, if that is here too.
-
-    Folders move and recorded paths are relative, so a run is known by its name and exact accuracy.
-    """
-    trained, absorbed = [result for result in results if result.settings], set()
-    for result in results:
-        source = result.arguments.get("weights") or result.arguments.get("model")
-        if result.settings or not source:
-            continue
-        for other in trained:
-            if (
-                other.entry["name"] in PurePath(source).parts[-2:]
-                and _data_key(other) == _data_key(result)
-                and other.entry.get("accuracy") == result.entry.get("accuracy")
-            ):
-                result.entry |= {k: other.entry.get(k) for k in ("name", "settings", "history")}
-                result.label = other.label
+    """Give an attacked model the settings and history of its training run, if that is here too."""
+    trained, absorbed = [result for result in results if result.entry.settings], set()
+    for result in (result for result in results if not result.entry.settings):
+        if other := next((other for other in trained if _same_model(result, other)), None):
+            learnt = ("name", "parent", "settings", "training_unit", "history")
+            result.entry = result.entry.but(**{key: getattr(other.entry, key) for key in learnt})
+            result.label = other.label
+            if _same_data(result, other):
                 absorbed.add(other)
-                break
-    return [result for result in results if result.attack or result not in absorbed]
+    return [result for result in results if result.entry.attack or result not in absorbed]
 
 
 def _tightest(results: list[Result]) -> list[Result]:
     """Of two like searches on one model keep the smaller radius, or the weaker attack would win."""
-    searches = defaultdict(list)
-    for result in results:
-        entry, given = result.entry, result.arguments
-        origin = entry.get("history") or given.get("weights") or given.get("model")
-        if "rate" in entry and origin:
-            searches[result.conditions, entry["name"], entry["accuracy"], str(origin)].append(
-                result
-            )
     looser = set()
-    for group in searches.values():
-        best, *rest = sorted(group, key=lambda r: math.inf if r.levels is None else r.levels)
+    searches = (result for result in results if result.entry.rate)
+    for group in _grouped(searches, lambda a, b: _same_model(a, b) and _comparable(a, b)):
+        best, *rest = sorted(
+            group, key=lambda r: math.inf if r.robustness is None else r.robustness
+        )
         if rest:
             where = ", ".join(printable(result.folder.name) for result in rest)
             note = f"Also searched in {where}, which found no smaller radius and is left out."
-            best.entry["attack"] = {**best.attack, "notes": [*best.attack["notes"], note]}
+            best.entry = best.entry.but(attack=best.attack.but(notes=[*best.attack.notes, note]))
             looser.update(rest)
     return [result for result in results if result not in looser]
 

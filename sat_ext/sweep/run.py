@@ -1,32 +1,32 @@
 """Running a recipe: each cell is a training run's folder, with a subfolder for each attack."""
 
 import copy
-import json
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from sat_ext.evaluation.assessment import Plan, assess
-from sat_ext.evaluation.inputs import read_area, read_target
+from sat_ext.evaluation.assessment import Plan, assess, run_of
+from sat_ext.evaluation.inputs import read_plan
 from sat_ext.evaluation.robustness import Trial
 from sat_ext.models import Description, Model, load_model
-from sat_ext.results import RESULTS_FILE, read_results, write_results
+from sat_ext.records.record import difference
+from sat_ext.records.results import RESULTS_FILE, Entry, Failure, Run
+from sat_ext.records.tensors import checksum
 from sat_ext.runtime import ranks
 from sat_ext.sweep.cells import distinct_cells
 from sat_ext.sweep.recipe import Attack, Recipe
 from sat_ext.sweep.table import CSV_FILE, write_csv
-from sat_ext.training.checkpoint import checksum, identify
+from sat_ext.training.checkpoint import identify
 from sat_ext.training.inputs import load_for_training
 from sat_ext.training.loop import Diverged, Progress
 from sat_ext.training.run import train
 from sat_ext.training.settings import Settings
 
 PRETRAINED = "pretrained"
-Entry = dict[str, Any]
 Training = Callable[[str], Callable[[Progress], None] | None]
 Attacking = Callable[[str], Callable[[str, Trial | None], None]]
 
@@ -52,11 +52,11 @@ class Sweep:
         """The starting model first, whose settings are None unless the sweep trains it."""
         self.cells |= distinct_cells(recipe.grid, self.data)
         self.entries: list[Entry] = []
-        self.failures: list[Entry] = []
+        self.failures: list[Failure] = []
         self._plans = [(attack, self._plan(attack)) for attack in recipe.attacks]
         self._origin = identify(self._start, self.data, recipe.pretrain or Settings())
         self._origin["normalisation"] = checksum(self._start.normalize.buffers())
-        if (self.out / RESULTS_FILE).exists() and read_results(self.out)["command"] != "sweep":
+        if (self.out / RESULTS_FILE).exists() and Run.load(self.out).command != "sweep":
             raise FileExistsError(
                 f"{self.out} holds the results of another run: choose a new folder"
             )
@@ -66,7 +66,7 @@ class Sweep:
         self,
         training: Training = lambda _: None,
         attacking: Attacking = lambda _: lambda *_: None,
-    ) -> Iterator[tuple[str, list[Entry] | Exception]]:
+    ) -> Iterator[tuple[str, list[dict[str, Any]] | Exception]]:
         """Yield each cell's name with its entries, or with the error that it failed with.
 
         The arguments make progress callbacks from a cell's name. After each cell the results and
@@ -74,16 +74,17 @@ class Sweep:
         """
         self.entries, self.failures = [], []
         for name in self.cells:
-            outcome: list[Entry] | Exception
+            outcome: list[dict[str, Any]] | Exception
             try:
-                self.entries += (outcome := self._cell(name, training, attacking))
+                self.entries += (entries := self._cell(name, training, attacking))
+                outcome = [entry.to_json() for entry in entries]
             except Exception as error:
                 # Only divergence strikes all ranks at once; otherwise the others would hang.
                 if name == PRETRAINED or (
                     ranks.world_size() > 1 and not isinstance(error, Diverged)
                 ):
                     raise
-                self.failures.append({"name": name, "error": str(error) or type(error).__name__})
+                self.failures.append(Failure(name=name, error=str(error) or type(error).__name__))
                 outcome = error.with_traceback(None)  # Its frames hold the cell's GPU memory.
             if ranks.rank() == 0:
                 self._write()
@@ -106,30 +107,23 @@ class Sweep:
         entries = []
         for path, epochs in self._models(name):
             for attack, plan in self._plans:
-                if (entry := self._saved(name, path, attack)) is None:
-                    folder, progress = self.out / path / attack.folder, attacking(name)
-                    model = self._model(path)[0].to(self.device)
-                    entry = trained | assess(model, self.data, plan, out=folder, progress=progress)
-                    entry |= {"name": path, "baseline": name == PRETRAINED}
-                    entry["attack"] |= {
-                        "name": attack.name,
-                        "target": attack.target,
-                        "mask": attack.mask,
-                    }
-                    if trained:
-                        entry["history"] = trained["history"][:epochs]
+                folder, identity = f"{path}/{attack.folder}", self._identity(name, plan)
+                if (entry := self._saved(folder, identity)) is None:
+                    model, out = self._model(path)[0].to(self.device), self.out / folder
+                    found = assess(model, self.data, plan, out=out, progress=attacking(name))
+                    known = trained | {"history": trained["history"][:epochs]} if trained else {}
+                    entry = Entry.parse(known | found.to_json())
+                    entry = entry.but(name=path, baseline=name == PRETRAINED)
                     if ranks.rank() == 0:
-                        identity = self._identity(name, attack)
-                        write_results(folder, "evaluate", self.data, [entry], **identity)
-                entries.append(entry | {"folder": f"{path}/{attack.folder}"})
+                        self._run("evaluate", [entry], identity=identity).save(out)
+                entries.append(entry.but(folder=folder))
         return entries
 
     def _models(self, name: str) -> list[tuple[str, int | None]]:
         """Each one's folder and epochs. Every round of a fixed pool is a point of its own."""
         settings, rounds = self.cells[name], []
-        if name != PRETRAINED and settings and settings.defense == "fixed-pool":
-            assert settings.pool_epochs and settings.epochs
-            ends = range(settings.pool_epochs, settings.epochs, settings.pool_epochs)
+        if name != PRETRAINED and settings and settings.round_epochs:
+            ends = range(settings.round_epochs, settings.epochs or 0, settings.round_epochs)
             rounds = [(f"{name}/round-{number}", end) for number, end in enumerate(ends, 1)]
         return [*rounds, (name, None)]
 
@@ -140,66 +134,44 @@ class Sweep:
         return load_model(self._about.spec, self.out / path)
 
     def _plan(self, attack: Attack) -> Plan:
-        void = self.recipe.inputs.get("void")
-        target = None if attack.target is None else read_target(attack.target, self.data, void)
-        if isinstance(target, int) and target >= self.data.classes:
-            raise ValueError(f"target {target} is not among the {self.data.classes} classes")
-        mask = None if attack.mask is None else read_area(Path(attack.mask), self.data)
-        if self.data.dense and attack.method.name == "deepfool":
-            raise ValueError("the deepfool attack is for classification only")
-        return replace(Plan(method=attack.method, target=target, mask=mask), **attack.plan)
+        if self.data.dense and attack.method.needs_classifier:
+            raise ValueError(f"the {attack.method.name} attack is for classification only")
+        given = attack.table.model_dump(exclude={"options", "budget"}, exclude_none=True)
+        given |= {"method": attack.method, "norm": attack.norm}
+        return read_plan(self.data, self.recipe.inputs.get("void"), **given)
 
-    def _identity(self, name: str, attack: Attack) -> dict[str, Any]:
+    def _identity(self, name: str, plan: Plan) -> dict[str, Any]:
         """All that decides a measurement. Paths are no part of it, so folders may move."""
-        settings, plan = self.cells[name], self._plan(attack)
-        aim = {"target": plan.target, "mask": plan.mask}
-        identity = {
-            **{f"starting {key}": value for key, value in self._origin.items()},
-            **(asdict(settings) if settings else {}),
-            **{
-                f"attack {key}": value
-                for key, value in (vars(plan) | asdict(attack.method)).items()
-            },
-            **{f"attack {k}": checksum([v]) for k, v in aim.items() if torch.is_tensor(v)},
-            "attack method": attack.method.name,
-        }
-        return {"identity": json.loads(json.dumps(identity)), "arguments": self.recipe.inputs}
+        settings = self.cells[name]
+        origin = {f"starting {key}": value for key, value in self._origin.items()}
+        return origin | (asdict(settings) if settings else {}) | plan.identity(self.data)
 
-    def _saved(self, name: str, path: str, attack: Attack) -> Entry | None:
-        folder = self.out / path / attack.folder
-        if not (folder / RESULTS_FILE).exists():
+    def _saved(self, folder: str, identity: dict[str, Any]) -> Entry | None:
+        if not (self.out / folder / RESULTS_FILE).exists():
             return None
-        found = read_results(folder)
-        old, new = (
-            {"norm": "linf", "starting norm": "linf"} | found.get("identity", {}),
-            self._identity(name, attack)["identity"],
-        )
-        if differing := [key for key in new if old.get(key) != new[key]]:
-            key = differing[0]
+        found = Run.load(self.out / folder)
+        if other := difference(found.identity, identity):
             raise FileExistsError(
-                f"{folder} was made by another recipe ({key}: {old.get(key)}, not {new[key]}): "
+                f"{self.out / folder} was made by another recipe ({other}): "
                 "choose a new folder, or delete that one"
             )
-        return found["models"][0]
+        return found.models[0]
 
     def _is_finished(self, name: str) -> bool:
-        paths = (path for path, _ in self._models(name))
         return None not in [
-            self._saved(name, p, attack) for p in paths for attack, _ in self._plans
+            self._saved(f"{path}/{attack.folder}", self._identity(name, plan))
+            for path, _ in self._models(name)
+            for attack, plan in self._plans
         ]
 
     def _wait_for_files(self) -> None:
         ranks.sum_over_ranks(torch.zeros(1, device=self.device)).item()
 
+    def _run(self, command: str, entries: list[Entry], **more: Any) -> Run:
+        return run_of(command, self.data, entries, arguments=self.recipe.inputs, **more)
+
     def _write(self) -> None:
-        recipe = self.recipe
-        write_results(
-            self.out,
-            "sweep",
-            self.data,
-            self.entries,
-            arguments=recipe.inputs,
-            max_accuracy_loss=recipe.max_accuracy_loss,
-            failures=self.failures,
-        )
-        write_csv(self.out / CSV_FILE, self.data.name, [*self.entries, *self.failures])
+        loss = self.recipe.max_accuracy_loss
+        run = self._run("sweep", self.entries, max_accuracy_loss=loss, failures=self.failures)
+        run.save(self.out)
+        write_csv(self.out / CSV_FILE, run)

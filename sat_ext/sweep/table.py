@@ -2,55 +2,57 @@
 
 import csv
 import io
-from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from sat_ext.files import write_file
-from sat_ext.results import FORMAT_VERSION
+from sat_ext.records.results import Entry, Run
 from sat_ext.training.settings import Settings
+from sat_ext.units import GREY_LEVELS, Unit
 
 CSV_FILE = "results.csv"
 _LEADING = (
     *("name", "data", "defense", "sigma", "sharedness", "eps_255", "accuracy", "mean_iou"),
     *("attack", "target", "rate", "eps_uni_255", "success_rate", "noise_rate", "reliable"),
-    *("training_seconds", "attack_seconds", "error"),
+    *("training_seconds", "attack_seconds", "error", "attack_norm", "eps_uni"),
 )
-_OTHER_SETTINGS = [f.name for f in fields(Settings) if f.name not in (*_LEADING, "eps")]
+_OTHER_SETTINGS = [f.name for f in fields(Settings) if f.name not in _LEADING]
 
 
-def write_csv(path: Path, data: str, entries: Sequence[Mapping[str, Any]]) -> None:
+def write_csv(path: Path, run: Run) -> None:
     text = io.StringIO()
     columns = [*_LEADING, *_OTHER_SETTINGS, "format_version"]
     writer = csv.DictWriter(text, columns, extrasaction="ignore")
     writer.writeheader()
-    for entry in entries:
-        row = _row(entry) | {"data": data, "format_version": FORMAT_VERSION}
+    for row in (*map(_row, run.models), *map(dict, run.failures)):
+        row |= {"data": run.data.name, "format_version": 2}
         writer.writerow({key: _inert(value) for key, value in row.items()})
     # The mark makes Excel read UTF-8.
     write_file(path, text.getvalue().encode("utf-8-sig", errors="replace"))
 
 
-def _row(entry: Mapping[str, Any]) -> dict[str, Any]:
-    settings, attack = entry.get("settings", {}), entry.get("attack", {})
-    seconds = [epoch["seconds"] for epoch in entry.get("history", ())]
+def _row(entry: Entry) -> dict[str, Any]:
+    settings, attack = dict(entry.settings or {}), entry.attack
+    assert attack is not None
     return {
         **settings,
-        **entry,
+        **dict(entry),
         "milestones": " ".join(map(str, settings.get("milestones", ()))),
-        "eps_255": _levels(settings.get("eps")),
-        "eps_uni_255": _levels(entry.get("eps_uni")),
-        "attack": attack.get("name"),
-        "success_rate": attack.get("scores", {}).get("success_rate"),
-        **{key: attack.get(key) for key in ("target", "noise_rate", "reliable")},
-        "training_seconds": round(sum(seconds), 2) if seconds else None,
-        "attack_seconds": attack.get("seconds"),
+        "norm": entry.settings and entry.training_unit.norm,
+        "eps_255": _levels(settings.get("eps"), entry.training_unit),
+        "eps_uni_255": _levels(entry.eps_uni, attack.unit),
+        "attack": attack.name,
+        "attack_norm": attack.unit.norm,
+        "success_rate": attack.scores.success_rate,
+        **{key: getattr(attack, key) for key in ("target", "noise_rate", "reliable")},
+        "training_seconds": round(sum(epoch.seconds for epoch in entry.history), 2) or None,
+        "attack_seconds": attack.seconds,
     }
 
 
-def _levels(eps: float | None) -> float | None:
-    return None if eps is None else round(eps * 255, 3)
+def _levels(eps: float | None, unit: Unit) -> float | None:
+    return round(eps * unit.factor, 3) if eps is not None and unit == GREY_LEVELS else None
 
 
 def _inert(value: Any) -> Any:

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from sat_ext.data import Augment, Loader, Split, Splits
-from sat_ext.evaluation.assessment import Plan, assess
+from sat_ext.evaluation.assessment import Plan, assess, model_id, run_of
 from sat_ext.evaluation.robustness import Trial
 from sat_ext.evaluation.scoring import evaluate
 from sat_ext.models import Description, Model, Normalize, save_model
-from sat_ext.results import RESULTS_FILE, read_results, write_results
+from sat_ext.records.results import RESULTS_FILE, Entry, Run
+from sat_ext.registry import NORMS
 from sat_ext.runtime import ranks
 from sat_ext.runtime.model import unwrap
 from sat_ext.training.checkpoint import Position, RunFolder, identify
@@ -66,21 +67,23 @@ def train(
     trained = description is not None and _has_learnt(description)
     settings = settings.resolved(dense=data.dense, trained=trained, **asdict(data.augment))
     folder = None if out is None else RunFolder(Path(out), identify(model, data, settings))
+    whole, description = _described(model, description, data)
+    parent = model_id(whole)
 
     def save(path: Path) -> None:
         if ranks.rank() == 0:
-            save_model(path, *_described(model, description, data))
+            save_model(path, whole, description)
 
-    def record(entry: dict[str, Any]) -> None:
+    def record(entry: Entry) -> None:
         if folder and ranks.rank() == 0:
-            write_results(folder.path, "train", data, [entry])
+            run_of("train", data, [entry]).save(folder.path)
 
     # A fiftieth of an epoch's images keeps the curve's cost to a few percent of the epoch's.
     watched = data.test.spread(max(len(data.train) // 50, 8 if data.dense else 128))
 
     def end_epoch(done: int) -> dict[str, Any]:
-        rounds, rest = divmod(done, settings.pool_epochs or 1)
-        if folder and settings.defense == "fixed-pool" and not rest:
+        rounds, rest = divmod(done, settings.round_epochs or 1)
+        if folder and settings.round_epochs and not rest:
             save(folder.path / f"round-{rounds}")
         return _score(model, watched)
 
@@ -95,25 +98,31 @@ def train(
         del step, loader  # Scoring may need their memory.
         if folder:
             save(folder.path)
-        entry = _finished_entry(folder) or {
-            "name": name or (folder.path.resolve().name if folder else settings.defense),
-            **_score(model, data.test),
-            "eps_uni": None,
-            "settings": asdict(settings),
-            "history": position.history,
-        }
+        entry = _finished_entry(folder) or Entry.parse(
+            {
+                "name": name or (folder.path.resolve().name if folder else settings.defense),
+                "id": model_id(whole),
+                "parent": parent,
+                **_score(model, data.test),
+                "eps_uni": None,
+                "settings": asdict(settings),
+                "training_unit": NORMS[settings.norm].unit,
+                "history": position.history,
+            }
+        )
         record(entry)
-        if plan is not None and "attack" not in entry:
+        if plan is not None and entry.attack is None:
             path = folder.path if folder else None
-            record(entry := entry | assess(model, data, plan, out=path, progress=attacking))
-    return entry
+            found = assess(model, data, plan, out=path, progress=attacking)
+            record(entry := entry.measured(found).but(id=entry.id))
+    return entry.to_json()
 
 
-def _finished_entry(folder: RunFolder | None) -> dict[str, Any] | None:
+def _finished_entry(folder: RunFolder | None) -> Entry | None:
     """What an earlier call of this very run has measured."""
     entry = None
     if folder and ranks.rank() == 0 and (folder.path / RESULTS_FILE).exists():
-        (entry,) = read_results(folder.path)["models"]
+        (entry,) = Run.load(folder.path).models
     return ranks.first_rank_value(entry)
 
 
