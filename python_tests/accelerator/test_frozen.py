@@ -56,23 +56,23 @@ def trained(model):
     return model.eval()
 
 
-def assert_right(stand_in, x, sharedness=1, live=slice(None)):
+def assert_right(chooser, x, sharedness=1, live=slice(None)):
     """Compares with autograd on the model itself, and returns the network that ran."""
-    network, error = compare(stand_in, x, sharedness, live)
+    network, error = compare(chooser, x, sharedness, live)
     assert error < 0.2
     if error > 2e-3:  # Rounding flips a ReLU in a rare batch; a wrong rewrite fails on all.
-        assert compare(stand_in, 1 - x, sharedness, live)[1] <= 2e-3
+        assert compare(chooser, 1 - x, sharedness, live)[1] <= 2e-3
     return network
 
 
-def compare(stand_in, x, sharedness, live):
+def compare(chooser, x, sharedness, live):
     leaf = x.clone().requires_grad_()
-    logits = logits_of(stand_in.model(leaf.clone()))
+    logits = logits_of(chooser.model(leaf.clone()))
     direction = torch.zeros_like(logits)
     direction[live] = torch.randn_like(logits)[live]
     (expected,) = torch.autograd.grad(logits, leaf, direction)
-    with evaluating(stand_in.model, x.device):
-        network = stand_in.network(x)
+    with evaluating(chooser.model, x.device):
+        network = chooser.network(x)
         with network.ready():
             grad, group = network.gradient(x, (direction,), lambda *both: both, sharedness)
             assert_close(network.output(x), logits, rtol=1e-3, atol=1e-4)
@@ -80,7 +80,7 @@ def compare(stand_in, x, sharedness, live):
     return network, (grad - expected).norm() / expected.norm()
 
 
-def stand_in_for(model, device="cpu"):
+def chooser_for(model, device="cpu"):
     return Selection(trained(model).to(device), True, logits_of)
 
 
@@ -224,11 +224,11 @@ UNTRACEABLE = {
 
 @pytest.mark.parametrize("name", [*FROZEN, *UNTRACEABLE])
 def test_gradient_is_the_models_own(device, name):
-    stand_in = stand_in_for((FROZEN | UNTRACEABLE)[name](), device)
-    network = assert_right(stand_in, images(device=device), sharedness=4)
-    assert network.path == ("frozen" if name in FROZEN else "autocast"), stand_in.reasons
+    chooser = chooser_for((FROZEN | UNTRACEABLE)[name](), device)
+    network = assert_right(chooser, images(device=device), sharedness=4)
+    assert network.path == ("frozen" if name in FROZEN else "autocast"), chooser.reasons
     # Another size, with few images under the loss's cap, needs no new trace.
-    assert assert_right(stand_in, images(5, 9, 14, device), live=slice(1, 3)) is network
+    assert assert_right(chooser, images(5, 9, 14, device), live=slice(1, 3)) is network
 
 
 def test_each_pattern_becomes_one_layer():
@@ -238,7 +238,7 @@ def test_each_pattern_becomes_one_layer():
         *(nn.BatchNorm2d(8), nn.ReLU()),
         *(nn.Conv2d(8, 4, 1), nn.Identity(), nn.BatchNorm2d(4)),
     )
-    traced = assert_right(stand_in_for(model), images()).module
+    traced = assert_right(chooser_for(model), images()).module
     calls = [node for node in traced.graph.nodes if node.op.startswith("call")]
     kinds = [type(traced.get_submodule(node.target)).__name__ for node in calls]
     assert kinds == ["Stem", "NormRelu", "FusedConv"]
@@ -246,10 +246,10 @@ def test_each_pattern_becomes_one_layer():
 
 @pytest.mark.parametrize(("sharedness", "chunk"), [(4, 9), (4, 3), (6, 4), (7, 5), (64, 4), (2, 1)])
 def test_heaps_are_summed_in_chunks_of_any_size(device, sharedness, chunk):
-    stand_in, x = stand_in_for(Net(block), device), images(11, device=device)
-    network = assert_right(stand_in, x)
+    chooser, x = chooser_for(Net(block), device), images(11, device=device)
+    network = assert_right(chooser, x)
     network.chunk_elements = chunk * x[0].numel()
-    assert network.sums_heaps and assert_right(stand_in, x, sharedness) is network
+    assert network.sums_heaps and assert_right(chooser, x, sharedness) is network
 
 
 @pytest.mark.parametrize("pooled_side", ["convolution", "residual"])
@@ -260,9 +260,9 @@ def test_a_residual_that_broadcasts_at_another_size(device, pooled_side):
         y = (m.a(pooled) + x if pooled_side == "convolution" else m.a(x) + pooled).relu()
         return m.b(y) * y
 
-    stand_in = stand_in_for(Net(body), device)
-    network = assert_right(stand_in, images(4, 1, 1, device))
-    assert network.path == "frozen" and assert_right(stand_in, images(device=device)) is network
+    chooser = chooser_for(Net(body), device)
+    network = assert_right(chooser, images(4, 1, 1, device))
+    assert network.path == "frozen" and assert_right(chooser, images(device=device)) is network
 
 
 @pytest.mark.parametrize(
@@ -276,21 +276,21 @@ def test_a_residual_that_broadcasts_at_another_size(device, pooled_side):
 def test_a_branch_that_starts_at_zero_is_right_once_it_comes_alive(branch, path):
     model = Net(lambda m, x: (y := m.stem(x)) + m.gain * branch(m, y))
     nn.init.zeros_(model.gain)
-    stand_in = stand_in_for(model)
-    assert assert_right(stand_in, images()).path == path
+    chooser = chooser_for(model)
+    assert assert_right(chooser, images()).path == path
     assert model.gain == 0
     nn.init.ones_(model.gain)
-    assert_right(stand_in, images())
+    assert_right(chooser, images())
 
 
 def test_plain_convolutions_serve_without_the_libraries(device, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
-    assert assert_right(stand_in_for(Net(block), device), images(device=device)).path == "frozen"
+    assert assert_right(chooser_for(Net(block), device), images(device=device)).path == "frozen"
 
 
 def test_folded_weights_are_not_kept_between_calls():
-    network = assert_right(stand_in_for(Net(block)), images())
+    network = assert_right(chooser_for(Net(block)), images())
     layers = [layer for layer in network.module.children() if isinstance(layer, FrozenLayer)]
     assert layers and not any(hasattr(layer, "kernel") for layer in layers)
     assert network.module.model.head.weight.dtype == torch.float32

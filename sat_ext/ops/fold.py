@@ -37,44 +37,29 @@ class Fold(NamedTuple):
     layout: torch.memory_format = torch.contiguous_format
 
 
-Folded = tuple[Tensor, Tensor | None]
-"""A weight, and a bias unless there were no steps."""
+def fold(layers: Sequence[Fold]) -> list[tuple[Tensor, Tensor | None]]:
+    """Each layer's weight and bias with its steps folded in. Without steps the bias is None.
 
-
-def fold(layers: Sequence[Fold]) -> list[Folded]:
-    """Each layer's weight and bias with its steps folded in, in its `dtype` and `layout`.
-
-    A GPU does about 200 layers in one launch. A weight that needs no change is returned itself.
+    A GPU does up to 200 layers in one launch. A weight that needs no change is returned itself.
     """
-    results: list[Folded] = []
-    work = []
-    for weight, dtype, steps, shortcut, layout in layers:
+    results: list[tuple[Tensor, Tensor | None]] = []
+    outs, biases, weights, counts, steps = [], [], [], [], list[Step]()
+    for weight, dtype, own, shortcut, layout in layers:
         out = torch.empty_like(weight, dtype=dtype, memory_format=layout)
-        biased = bool(steps or shortcut)
-        if not biased and dtype == weight.dtype and out.stride() == weight.stride():
+        if not (own or shortcut) and (dtype, out.stride()) == (weight.dtype, weight.stride()):
             results.append((weight, None))
             continue
-        bias = out.new_empty(out.shape[0] if biased else 0)
-        results.append((out, bias if biased else None))
-        work.append((out, bias, weight.float(), steps, shortcut))
-    if work:
-        outs, biases, weights, *chains = zip(*work, strict=True)
-        _run(outs, biases, weights, [chain for pair in zip(*chains, strict=True) for chain in pair])
+        outs.append(out)
+        biases.append(out.new_empty(out.shape[0] if own or shortcut else 0))
+        weights.append(weight.float())
+        counts += [len(own), len(shortcut)]
+        steps += [*own, *shortcut]
+        results.append((out, biases[-1] if own or shortcut else None))
+    if outs:
+        ops, nothing = [_OPS.index(step.op) for step in steps], weights[0].new_empty(0)
+        operands = [nothing if step.tensor is None else step.tensor for step in steps]
+        _fold_out(outs, biases, weights, counts, ops, operands, [step.number for step in steps])
     return results
-
-
-def _run(
-    outs: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    weights: Sequence[Tensor],
-    chains: list[Sequence[Step]],
-) -> None:
-    steps = [step for chain in chains for step in chain]
-    nothing = weights[0].new_empty(0)
-    ops = [_OPS.index(step.op) for step in steps]
-    operands = [nothing if step.tensor is None else step.tensor for step in steps]
-    numbers = [step.number for step in steps]
-    _fold_out(outs, biases, weights, [len(chain) for chain in chains], ops, operands, numbers)
 
 
 @native

@@ -15,7 +15,7 @@ from sat_ext.ops.library import native
 
 
 class Pooling(NamedTuple):
-    """Each is a pair: (down, across)."""
+    """A pooling window, whose settings are each a pair for the height and the width."""
 
     size: Sequence[int]
     stride: Sequence[int]
@@ -57,7 +57,7 @@ def _relu_backward_out(
 def relu_max_pool(x: Tensor, pooling: Pooling, ceil_mode: bool = False) -> tuple[Tensor, Tensor]:
     """`max_pool2d(relu(x))`, and each winner's place in its window, from 1; 0 if none is > 0."""
     axes = zip(x.shape[2:], *pooling, strict=True)
-    out = _batch(x, [_windows(*axis, ceil_mode) for axis in axes])
+    out = _empty_batch(x, [_count_windows(*axis, ceil_mode) for axis in axes])
     winners = torch.empty_like(out)
     _relu_max_pool_out(out, winners, x, *pooling)
     return out, winners
@@ -75,7 +75,7 @@ def relu_max_pool_backward(
     winners: Tensor, grad: Tensor, pooling: Pooling, size: Sequence[int]
 ) -> Tensor:
     """The gradient of `relu_max_pool`'s input, whose height and width were `size`."""
-    out = _batch(grad, size)
+    out = _empty_batch(grad, size)
     _relu_max_pool_backward_out(out, winners, grad, *pooling)
     return out
 
@@ -87,14 +87,14 @@ def _relu_max_pool_backward_out(
     out.copy_(reference.relu_max_pool_backward(winners, grad, pooling, out.shape[2:]))
 
 
-def _windows(inputs: int, size: int, stride: int, padding: int, ceil_mode: bool) -> int:
+def _count_windows(inputs: int, size: int, stride: int, padding: int, ceil_mode: bool) -> int:
     count = (inputs + 2 * padding - size + (stride - 1) * ceil_mode) // stride + 1
     if count < 1:
         raise ValueError(f"a side of {inputs} is too small for a pooling window of {size}")
-    return count - ((count - 1) * stride >= inputs + padding)  # None starts in the padding.
+    return count - ((count - 1) * stride >= inputs + padding)  # No window starts in padding.
 
 
-def _batch(like: Tensor, size: Sequence[int]) -> Tensor:
+def _empty_batch(like: Tensor, size: Sequence[int]) -> Tensor:
     shape = (*like.shape[:2], *size)
     return torch.empty(
         shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last

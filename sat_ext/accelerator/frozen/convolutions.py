@@ -9,27 +9,28 @@ from torch.nn import functional as F
 
 
 class Geometry(NamedTuple):
-    size: Sequence[int]
+    """A convolution's settings. Its methods take the `size` of an input: height and width."""
+
+    kernel_size: Sequence[int]
     stride: Sequence[int]
     padding: Sequence[int]
     dilation: Sequence[int]
     groups: int
 
-    def output(self, image: Sequence[int]) -> list[int]:
-        """The result's height and width."""
-        return [steps + 1 for steps, _ in self._walk(image)]
+    def output_size(self, size: Sequence[int]) -> list[int]:
+        return [steps + 1 for steps, _ in self._windows(size)]
 
-    def unread(self, image: Sequence[int]) -> list[int]:
+    def output_padding(self, size: Sequence[int]) -> list[int]:
         """The trailing rows and columns that the stride never reaches."""
-        return [rest for _, rest in self._walk(image)]
+        return [rest for _, rest in self._windows(size)]
 
-    def _walk(self, image: Sequence[int]) -> list[tuple[int, int]]:
-        axes = zip(image, self.size, self.stride, self.padding, self.dilation, strict=True)
+    def _windows(self, size: Sequence[int]) -> list[tuple[int, int]]:
+        axes = zip(size, self.kernel_size, self.stride, self.padding, self.dilation, strict=True)
         return [divmod(n + 2 * pad - gap * (k - 1) - 1, stride) for n, k, stride, pad, gap in axes]
 
 
 class Convolution:
-    """Plain PyTorch, which every device has."""
+    """`relu(conv(x) + residual)` in separate calls of plain PyTorch, which every device has."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> None:
         self.weight, self.bias, self.geometry = weight, bias, geometry
@@ -41,12 +42,11 @@ class Convolution:
             y += residual
         return y.relu_() if relu else y
 
-    def backward(self, grad: Tensor, image: Sequence[int]) -> Tensor:
+    def backward(self, grad: Tensor, size: Sequence[int]) -> Tensor:
         """The gradient of an input of this height and width."""
         g = self.geometry
-        return F.conv_transpose2d(
-            grad, self.weight, None, g.stride, g.padding, g.unread(image), g.groups, g.dilation
-        )
+        how = (g.stride, g.padding, g.output_padding(size), g.groups, g.dilation)
+        return F.conv_transpose2d(grad, self.weight, None, *how)
 
 
 Refusals = dict[torch.dtype, str]
@@ -86,7 +86,7 @@ class Cudnn(Convolution):
 
 
 class OneDnn(Convolution):
-    """Fused like `Cudnn`, on weights put in oneDNN's layouts once, not by every call."""
+    """One fused call on the CPU, with weights that are put in oneDNN's layouts only once."""
 
     _backward_weight: Tensor | None = None
 
@@ -97,19 +97,20 @@ class OneDnn(Convolution):
         rest = (self.weight, self.bias, g.padding, g.stride, g.dilation, g.groups)
         if residual is None:
             return fused.default(x, *rest, "relu" if relu else "none", [], "")
-        if residual.is_contiguous():  # In both layouts, as one pixel is: torch 2.11 cannot fuse it.
+        # A single pixel is contiguous in both layouts, and torch 2.11 cannot fuse such a residual.
+        if residual.is_contiguous():
             y = self.forward(x, None, False).add_(residual)
             return y.relu_() if relu else y
         return fused.binary(x, residual, *rest, "add", None, "relu" if relu else None, [], None)
 
-    def backward(self, grad: Tensor, image: Sequence[int]) -> Tensor:
+    def backward(self, grad: Tensor, size: Sequence[int]) -> Tensor:
         g = self._backward_geometry()
         if g is not self.geometry:
             down, across = self.geometry.stride
-            spread = grad.new_zeros(len(grad), *g.output(image), grad.shape[1]).permute(0, 3, 1, 2)
-            spread[..., ::down, ::across] = grad
-            grad = spread
-        how = (g.padding, g.unread(image), g.stride, g.dilation, g.groups)
+            spread = grad.new_zeros(len(grad), *g.output_size(size), grad.shape[1])
+            spread[:, ::down, ::across] = grad.permute(0, 2, 3, 1)
+            grad = spread.permute(0, 3, 1, 2)
+        how = (g.padding, g.output_padding(size), g.stride, g.dilation, g.groups)
         return torch.ops.mkldnn._convolution_transpose_pointwise(
             grad, self._backward_weight, None, *how, "none", [], ""
         )
@@ -121,11 +122,11 @@ class OneDnn(Convolution):
         return g._replace(stride=(1, 1)) if depthwise and max(g.stride) > 1 else g
 
     def _pack(self, shape: Sequence[int]) -> None:
-        library, image = torch.ops.mkldnn, shape[2:]
+        library, size = torch.ops.mkldnn, shape[2:]
         g = self._backward_geometry()
-        how = (g.padding, g.unread(image), g.stride, g.dilation, g.groups)
+        how = (g.padding, g.output_padding(size), g.stride, g.dilation, g.groups)
         self._backward_weight = library._reorder_convolution_transpose_weight(
-            self.weight, *how, [shape[0], len(self.weight), *g.output(image)]
+            self.weight, *how, [shape[0], len(self.weight), *g.output_size(size)]
         )
         g = self.geometry
         self.weight = library._reorder_convolution_weight(
@@ -136,9 +137,10 @@ class OneDnn(Convolution):
 def convolution(
     weight: Tensor, bias: Tensor | None, geometry: Geometry, refusals: Refusals
 ) -> Convolution:
+    """The fastest kind of convolution for this weight's device and dtype."""
     cudnn, onednn = torch.backends.cudnn, torch.backends.mkldnn
-    # Not `cudnn.is_acceptable`, which refuses bfloat16. Grouped convolutions stay with `conv2d`,
-    # since PyTorch's own depthwise kernels are not reached through cuDNN's fused entry points.
+    # `cudnn.is_acceptable` would refuse bfloat16. Grouped convolutions stay with `conv2d`, since
+    # PyTorch's own depthwise kernels are not reached through cuDNN's fused entry points.
     if weight.is_cuda and cudnn.is_available() and cudnn.enabled and geometry.groups == 1:
         return Cudnn(weight, bias, geometry, refusals)
     if weight.is_cpu and onednn.is_available() and onednn.enabled:

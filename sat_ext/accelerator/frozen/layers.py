@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sat_ext import ops
 from sat_ext.accelerator.frozen.convolutions import Convolution, Geometry, Refusals, convolution
 from sat_ext.accelerator.frozen.weights import Refolded
 from sat_ext.ops import layers as kernels
-from sat_ext.ops.fold import Fold, Folded, Step
+from sat_ext.ops.fold import Fold, Step
 
 
 @dataclass
 class Pass:
-    """What the layers share during one forward and backward pass."""
+    """What the layers share during one forward and backward pass over so many `images`."""
 
     images: int
     source: Tensor
@@ -27,39 +26,37 @@ class Pass:
 
 
 @dataclass
-class Ending:
-    """What follows a convolution within its layer."""
+class Epilogue:
+    """What follows a convolution within its layer: a ReLU, and max-pooling after that."""
 
     relu: bool = False
     pooling: kernels.Pooling | None = None
-    """Max-pooling, after the ReLU."""
     ceil_mode: bool = False
     forks: bool = False
     """Return the output twice, so that its two gradients are added in the ReLU's own pass."""
 
 
 class FrozenLayer(Refolded, nn.Module):
-    """Called with the `Pass` first, between `refold` and `release`."""
+    """A layer that takes the `Pass` as its first argument, and runs only after `refold`."""
 
-    def laid_out(self, x: Tensor) -> Tensor:
+    def cast(self, x: Tensor) -> Tensor:
+        """The batch in the dtype and layout that the kernels take."""
         return x.to(self.dtype).contiguous(memory_format=torch.channels_last)
 
 
 class NormRelu(FrozenLayer):
-    """`relu(norm(x))` where no convolution can take it in, as in pre-activation networks."""
+    """A BatchNorm and ReLU that follow no convolution, as in pre-activation networks."""
 
     def __init__(self, norm: list[Step]) -> None:
         super().__init__()
         assert norm[0].tensor is not None
-        self.norm = Fold(torch.ones_like(norm[0].tensor), torch.float32, norm)
+        self.ones, self.steps = torch.ones_like(norm[0].tensor), norm
 
     def folds(self) -> list[Fold]:
-        return [self.norm]
+        return [Fold(self.ones, torch.float32, self.steps)]
 
-    def hold(self, *results: Folded) -> None:
-        ((scale, shift),) = results
-        assert shift is not None
-        self.scale, self.shift = scale, shift
+    def hold(self, *tensors: Any) -> None:
+        self.scale, self.shift = tensors
 
     def forward(self, state: Pass, x: Tensor) -> Tensor:
         return _NormRelu.apply(self, x)
@@ -68,7 +65,7 @@ class NormRelu(FrozenLayer):
 class _NormRelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: NormRelu, x: Tensor) -> Tensor:
-        y = kernels.scale_relu(layer.laid_out(x), layer.scale, layer.shift)
+        y = kernels.scale_relu(layer.cast(x), layer.scale, layer.shift)
         ctx.layer = layer
         ctx.save_for_backward(y)
         return y
@@ -76,7 +73,7 @@ class _NormRelu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
         (y,), layer = ctx.saved_tensors, ctx.layer
-        return None, kernels.relu_backward(y, layer.laid_out(grad), scale=layer.scale)
+        return None, kernels.relu_backward(y, layer.cast(grad), scale=layer.scale)
 
 
 class FusedConv(FrozenLayer):
@@ -86,26 +83,23 @@ class FusedConv(FrozenLayer):
 
     def __init__(self, conv: nn.Conv2d, name: str) -> None:
         super().__init__()
-        self.name = name
-        self.refusals: Refusals = {}
+        self.name, self.weight = name, conv.weight.detach()
         assert not isinstance(conv.padding, str)
         size = conv.weight.shape[2:]
         self.geometry = Geometry(size, conv.stride, conv.padding, conv.dilation, conv.groups)
-        self.weight = conv.weight.detach()
         self.steps = [] if conv.bias is None else [Step("add", conv.bias)]
         """The bias, and then the steps of a BatchNorm."""
-        self.ending = Ending()
-        self.shortcut: FusedConv | None = None
-        """The residual's convolution. This one adds both biases, which saves that one a pass."""
+        self.shortcut_steps: list[Step] = []
+        """The steps of the residual's convolution, whose bias is added here to save it a pass."""
         self.is_shortcut = False
+        self.epilogue = Epilogue()
+        self.refusals: Refusals = {}
 
     def folds(self) -> list[Fold]:
-        lent = () if self.shortcut is None else self.shortcut.steps
-        return [Fold(self.weight, self.dtype, self.steps, lent, torch.channels_last)]
+        return [Fold(self.weight, self.dtype, self.steps, self.shortcut_steps, torch.channels_last)]
 
-    def hold(self, *results: Folded) -> None:
-        ((weight, bias),) = results
-        bias = None if self.is_shortcut else bias
+    def hold(self, *tensors: Any) -> None:
+        weight, bias = tensors[0], None if self.is_shortcut else tensors[1]
         self.kernel = convolution(weight, bias, self.geometry, self.refusals)
 
     def release(self) -> None:
@@ -113,70 +107,67 @@ class FusedConv(FrozenLayer):
 
     def forward(self, state: Pass, x: Tensor, residual: Tensor | None = None) -> Any:
         if residual is None or residual.shape == self._output_shape(x):
-            return _Convolve.apply(self, self.ending, state, x, residual, None)
+            return Convolve.apply(self, self.epilogue, state, x, residual, None)
         # The sum broadcasts at this image size, as it did not at the one that was traced.
-        y = _Convolve.apply(self, Ending(), state, x, None, None) + residual
-        y = y.relu() if self.ending.relu else y
-        return (y, y) if self.ending.forks else y
+        y = Convolve.apply(self, Epilogue(), state, x, None, None) + residual
+        y = y.relu() if self.epilogue.relu else y
+        return (y, y) if self.epilogue.forks else y
 
     def _output_shape(self, x: Tensor) -> tuple[int, ...]:
-        return len(x), len(self.weight), *self.geometry.output(x.shape[2:])
+        return len(x), len(self.weight), *self.geometry.output_size(x.shape[2:])
 
-    def read(self, x: Tensor) -> Tensor:
-        """An input as the kernel wants it."""
-        return self.laid_out(x)
-
-    def pull(self, grad: Tensor, image: Sequence[int], state: Pass) -> Tensor:
-        """From the gradient of the convolution's output to that of its input."""
+    def input_gradient(self, grad: Tensor, size: Sequence[int], state: Pass) -> Tensor:
+        """The convolution's backward pass, for an input whose height and width were `size`."""
         if state.live is None or len(grad) != state.images:  # Rows may be patches, not images.
-            return self.kernel.backward(grad, image)
+            return self.kernel.backward(grad, size)
         # As NHWC, an image is one run of memory, which the indexing kernels copy whole.
         some = grad.permute(0, 2, 3, 1).index_select(0, state.live).permute(0, 3, 1, 2)
-        some = self.kernel.backward(some, image).permute(0, 2, 3, 1)
+        some = self.kernel.backward(some, size).permute(0, 2, 3, 1)
         whole = some.new_zeros((len(grad), *some.shape[1:]))
         return whole.index_copy_(0, state.live, some).permute(0, 3, 1, 2)
 
 
-class Stem(FusedConv):
-    """The one convolution that reads the image, with the per-channel affine steps before it.
+class Convolve(torch.autograd.Function):
+    """A `FusedConv` under autograd. Only a stem gives `images`, to be convolved instead of `x`."""
 
-    All of that is linear, so a heap's gradients are summed before its backward pass, not after.
-    That pass ends in three channels, which libraries run poorly; it shrinks by the heap's size.
-    """
+    @staticmethod
+    def forward(
+        ctx: Any,
+        layer: FusedConv,
+        epilogue: Epilogue,
+        state: Pass,
+        x: Tensor,
+        residual: Tensor | None,
+        images: Tensor | None,
+    ) -> Any:
+        ctx.layer, ctx.epilogue, ctx.state, ctx.size = layer, epilogue, state, x.shape[2:]
+        ctx.set_materialize_grads(False)
+        residual = None if residual is None else layer.cast(residual)
+        x = layer.cast(x) if images is None else images
+        y = layer.kernel.forward(x, residual, epilogue.relu)
+        if epilogue.pooling is not None:
+            y, winners = kernels.relu_max_pool(layer.cast(y), epilogue.pooling, epilogue.ceil_mode)
+            ctx.save_for_backward(winners)
+        elif epilogue.relu:
+            # The output is its own mask, and the only thing kept: a packed copy would cost a pass.
+            ctx.save_for_backward(y := layer.cast(y))
+        return (y, y.detach()) if epilogue.forks else y
 
-    def __init__(self, conv: nn.Conv2d, name: str, affine: nn.Module) -> None:
-        super().__init__(conv, name)
-        self.affine = affine
-        self.ones = self.weight.new_ones(conv.in_channels)
-
-    def folds(self) -> list[Fold]:
-        pairs = self.affine(self.ones.view(1, -1, 1, 1))
-        steps = [_step(op, operand, self.ones) for op, operand in pairs]
-        return [*super().folds(), Fold(self.ones, torch.float32, steps or [Step("add")])]
-
-    def hold(self, *results: Folded) -> None:
-        convolution, (slope, offset) = results
-        super().hold(convolution)
-        assert offset is not None
-        self.slope, self.offset = slope.view(-1, 1, 1), offset.view(-1, 1, 1)
-
-    def forward(self, state: Pass, x: Tensor, residual: Tensor | None = None) -> Any:
-        return _Convolve.apply(self, self.ending, state, state.source, None, x.detach())
-
-    def read(self, x: Tensor) -> Tensor:
-        # Not folded into the weights: the mean would leak into the zero padding, and centring
-        # before rounding keeps more of each pixel.
-        out = torch.empty_like(x, dtype=self.dtype, memory_format=torch.channels_last)
-        return torch.addcmul(self.offset, x, self.slope, out=out)
-
-    def pull(self, grad: Tensor, image: Sequence[int], state: Pass) -> Tensor:
-        slope = self.slope
-        if state.group > 1:
-            grad = ops.heap_sum(grad, state.group, skip_nonfinite=True)
-            if self.dtype == torch.float16:  # The sum could overflow, but the mean cannot.
-                grad, slope = grad / state.group, slope * state.group
-        grad = super().pull(self.laid_out(grad), image, state)
-        return torch.mul(grad, slope, out=torch.empty_like(state.source))
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        layer, epilogue = ctx.layer, ctx.epilogue
+        given = [layer.cast(grad) for grad in grads if grad is not None]
+        if not given:
+            return (None,) * 6
+        grad = given[0]
+        if epilogue.pooling is not None:
+            (winners,), unpooled = ctx.saved_tensors, layer.geometry.output_size(ctx.size)
+            grad = kernels.relu_max_pool_backward(winners, grad, epilogue.pooling, unpooled)
+        elif epilogue.relu:
+            grad = kernels.relu_backward(*ctx.saved_tensors, *given)
+        needs_x, needs_residual = ctx.needs_input_grad[3:5]
+        x_grad = layer.input_gradient(grad, ctx.size, ctx.state) if needs_x else None
+        return None, None, None, x_grad, grad if needs_residual else None, None
 
 
 def unfused(layers: Iterable[FrozenLayer], dtype: torch.dtype) -> list[str]:
@@ -185,54 +176,3 @@ def unfused(layers: Iterable[FrozenLayer], dtype: torch.dtype) -> list[str]:
     names = ", ".join(conv.name for conv in refused[:3])
     names += f" and {len(refused) - 3} more" * (len(refused) > 3)
     return [f"cuDNN cannot fuse {names}: {refused[0].refusals[dtype]}"] if refused else []
-
-
-class _Convolve(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        layer: FusedConv,
-        ending: Ending,
-        state: Pass,
-        x: Tensor,
-        residual: Tensor | None,
-        images: Tensor | None,
-    ) -> Any:
-        """The stem reads `images`, and is differentiated by an `x` with a row for each group."""
-        ctx.layer, ctx.ending, ctx.state, ctx.image = layer, ending, state, x.shape[2:]
-        ctx.set_materialize_grads(False)
-        x = layer.read(x if images is None else images)
-        if residual is not None:
-            residual = layer.laid_out(residual)
-        y = layer.kernel.forward(x, residual, ending.relu)
-        if ending.pooling is not None:
-            y, winners = kernels.relu_max_pool(layer.laid_out(y), ending.pooling, ending.ceil_mode)
-            ctx.save_for_backward(winners)
-        elif ending.relu:
-            # The output is its own mask, and the only thing kept: a packed copy would cost a pass.
-            ctx.save_for_backward(y := layer.laid_out(y))
-        return (y, y.detach()) if ending.forks else y
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        layer, ending = ctx.layer, ctx.ending
-        given = [layer.laid_out(grad) for grad in grads if grad is not None]
-        if not given:
-            return (None,) * 6
-        grad = given[0]
-        if ending.pooling is not None:
-            unpooled = layer.geometry.output(ctx.image)
-            (winners,) = ctx.saved_tensors
-            grad = kernels.relu_max_pool_backward(winners, grad, ending.pooling, unpooled)
-        elif ending.relu:
-            grad = kernels.relu_backward(*ctx.saved_tensors, *given)
-        wants_x, wants_residual = ctx.needs_input_grad[3:5]
-        pulled = layer.pull(grad, ctx.image, ctx.state) if wants_x else None
-        return None, None, None, pulled, grad if wants_residual else None, None
-
-
-def _step(op: str, operand: Tensor | float, like: Tensor) -> Step:
-    # PyTorch lets a 0-d tensor on the CPU stand for a number on any device.
-    if isinstance(operand, Tensor) and operand.device == like.device:
-        return Step(op, operand.float().reshape(-1))
-    return Step(op, number=float(operand))

@@ -1,4 +1,4 @@
-"""Recognising the few kinds of node that are fused."""
+"""Recognising the nodes of a traced model that can be fused."""
 
 import inspect
 import operator
@@ -21,12 +21,12 @@ def only_user(node: fx.Node) -> fx.Node | None:
 
 
 def calls(node: fx.Node, *targets: Any) -> bool:
-    """Whether it calls one of these functions, or methods by name."""
+    """Whether `node` calls one of these functions, or methods by name."""
     return node.op in ("call_function", "call_method") and node.target in targets
 
 
 def module_of(node: Any) -> Any:
-    """The module that it calls, if it does."""
+    """The module that `node` calls, or None."""
     is_call = isinstance(node, fx.Node) and node.op == "call_module"
     return _attribute(node) if is_call else None
 
@@ -46,7 +46,7 @@ def is_relu(node: fx.Node) -> bool:
 
 
 def is_residual(node: fx.Node) -> bool:
-    """A sum of two different tensors, neither of which is broadcast."""
+    """Whether `node` adds two different tensors, neither of which is broadcast."""
     operands = node.all_input_nodes
     return (
         calls(node, operator.add, torch.add, "add")
@@ -75,7 +75,7 @@ def norm_of(node: fx.Node) -> list[Step] | None:
 
 
 def pooling_of(node: fx.Node) -> tuple[Pooling, bool] | None:
-    """Of a max-pooling that our kernel can do, with its `ceil_mode`."""
+    """The window and `ceil_mode` of `node`, if it is a max-pooling that our kernel can do."""
     if type(module := module_of(node)) is nn.MaxPool2d:
         settings = [getattr(module, name) for name in _POOL_SETTINGS]
     elif calls(node, F.max_pool2d) and len(node.all_input_nodes) == 1:

@@ -4,8 +4,7 @@ import operator
 
 from torch import Tensor, fx, nn
 
-from sat_ext.accelerator.frozen.affine import affine_steps, extract
-from sat_ext.accelerator.frozen.layers import FrozenLayer, FusedConv, NormRelu, Stem
+from sat_ext.accelerator.frozen.layers import FrozenLayer, FusedConv, NormRelu
 from sat_ext.accelerator.frozen.patterns import (
     is_conv,
     is_relu,
@@ -15,6 +14,7 @@ from sat_ext.accelerator.frozen.patterns import (
     only_user,
     pooling_of,
 )
+from sat_ext.accelerator.frozen.stem import Stem, affine_steps
 from sat_ext.accelerator.frozen.trace import trace
 
 
@@ -41,17 +41,16 @@ class _Rewriter:
         fused = [self._fuse(conv, steps if conv is reader else None) for conv in convs]
         self._fuse_norms()
         for node in fused:
-            self._lend_bias(node)
-        for node in fused:
+            self._take_shortcut_bias(node)
             self._fork(node)
 
     def _fuse(self, conv: fx.Node, steps: list[fx.Node] | None) -> fx.Node:
-        """`conv`, with whatever follows it alone. It is the stem if affine `steps` are given."""
+        """Fuse `conv` with what alone reads its output. With affine `steps`, it is the stem."""
         module, name = module_of(conv), str(conv.target).removeprefix("model.")
         if steps is None:
             layer, inputs = FusedConv(module, name), conv.all_input_nodes
         else:
-            layer, inputs = Stem(module, name, extract(self.images, steps)), [self.images]
+            layer, inputs = Stem(module, name, self.images, steps), [self.images]
         chain = [conv]
         if (user := only_user(chain[-1])) and (norm := norm_of(user)):
             layer.steps += norm
@@ -60,10 +59,10 @@ class _Rewriter:
             inputs += [node for node in user.all_input_nodes if node is not chain[-1]]
             chain.append(user)
         if (user := only_user(chain[-1])) and is_relu(user):
-            layer.ending.relu = True
+            layer.epilogue.relu = True
             chain.append(user)
             if (user := only_user(user)) and len(inputs) == 1 and (pool := pooling_of(user)):
-                layer.ending.pooling, layer.ending.ceil_mode = pool
+                layer.epilogue.pooling, layer.epilogue.ceil_mode = pool
                 chain.append(user)
         return self._replace([*(steps or ()), *chain], layer, inputs)
 
@@ -75,7 +74,7 @@ class _Rewriter:
     def _replace(self, chain: list[fx.Node], layer: FrozenLayer, inputs: list[fx.Node]) -> fx.Node:
         name = f"fused_{chain[-1].name}"
         self.traced.add_submodule(name, layer)
-        # As early as its inputs allow, before anything can change them in place.
+        # It runs as early as its inputs allow, before anything can change them in place.
         with self.graph.inserting_after(max(chain[0], *inputs)):
             fused = self.graph.call_module(name, (self.state, *inputs))
         fused.meta = chain[-1].meta
@@ -85,18 +84,20 @@ class _Rewriter:
                 self.graph.erase_node(node)
         return fused
 
-    def _lend_bias(self, node: fx.Node) -> None:
+    def _take_shortcut_bias(self, node: fx.Node) -> None:
+        """If the residual comes straight from a convolution, add that one's bias here instead."""
         residual = node.args[-1]
         if len(node.args) == 3 and isinstance(residual, fx.Node) and only_user(residual):
             shortcut = module_of(residual)
-            linear = type(shortcut) is FusedConv and not shortcut.ending.relu
+            linear = type(shortcut) is FusedConv and not shortcut.epilogue.relu
             if linear and len(residual.args) == 2 and residual is not node.args[1]:
-                module_of(node).shortcut, shortcut.is_shortcut = shortcut, True
+                module_of(node).shortcut_steps, shortcut.is_shortcut = shortcut.steps, True
 
     def _fork(self, node: fx.Node) -> None:
-        users, ending = sorted(node.users), module_of(node).ending
-        if ending.relu and ending.pooling is None and len(users) > 1:
-            ending.forks = True
+        """Give a ReLU's first reader one output and the others another: see `Epilogue.forks`."""
+        users, epilogue = sorted(node.users), module_of(node).epilogue
+        if epilogue.relu and epilogue.pooling is None and len(users) > 1:
+            epilogue.forks = True
             with self.graph.inserting_after(node):
                 first, second = (
                     self.graph.call_function(operator.getitem, (node, i)) for i in (0, 1)

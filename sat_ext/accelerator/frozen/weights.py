@@ -1,12 +1,12 @@
 """Remaking a model's folded and cast weights from the user's current ones, all in one call."""
 
 from collections.abc import Sequence
-from itertools import islice
+from typing import Any
 
 import torch
 from torch import nn
 
-from sat_ext.ops.fold import Fold, Folded, fold
+from sat_ext.ops.fold import Fold, fold
 
 _CAST_ONCE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
 
@@ -17,11 +17,11 @@ class Refolded:
     dtype: torch.dtype
 
     def folds(self) -> list[Fold]:
-        """What it needs, to run in `dtype`."""
+        """The layers to fold, so that it can run in `dtype`."""
         raise NotImplementedError
 
-    def hold(self, *results: Folded) -> None:
-        """Take the result of each of `folds`."""
+    def hold(self, *tensors: Any) -> None:
+        """Take the results: for each of `folds` a weight, and then a bias or None."""
         raise NotImplementedError
 
     def release(self) -> None:
@@ -35,7 +35,7 @@ def refold(parts: Sequence[Refolded], dtype: torch.dtype) -> None:
     needs = [part.folds() for part in parts]
     results = iter(fold([item for items in needs for item in items]))
     for part, items in zip(parts, needs, strict=True):
-        part.hold(*islice(results, len(items)))
+        part.hold(*[tensor for _ in items for tensor in next(results)])
 
 
 class CastWeights(Refolded):
@@ -58,8 +58,8 @@ class CastWeights(Refolded):
             for _, _, weight in self._places
         ]
 
-    def hold(self, *results: Folded) -> None:
-        for (parameters, name, _), (cast, _) in zip(self._places, results, strict=True):
+    def hold(self, *tensors: Any) -> None:
+        for (parameters, name, _), cast in zip(self._places, tensors[::2], strict=True):
             parameters[name] = nn.Parameter(cast, requires_grad=False)
 
     def release(self) -> None:
