@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from sat_ext.data import arrays, load_data
+from sat_ext.data import archives, load_data
 
 X = np.random.default_rng(0).integers(0, 256, (20, 6, 5, 3), np.uint8)
 Y = np.arange(20) % 4
@@ -119,7 +119,7 @@ def test_a_truncated_archive_is_named(npz):
 
 def test_an_archive_over_the_limit_is_refused_unread(npz, monkeypatch):
     path = npz(x=np.zeros((100, 100, 100), np.uint8))
-    monkeypatch.setattr(arrays, "MAX_ARCHIVE_BYTES", 10 * path.stat().st_size)
+    monkeypatch.setattr(archives, "MAX_ARCHIVE_BYTES", 10 * path.stat().st_size)
     monkeypatch.delattr(np.lib.format, "read_array")
     with pytest.raises(ValueError, match="over the limit"):
         load_data(path)

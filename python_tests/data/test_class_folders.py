@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from sat_ext.class_names import imagenet_classes
 from sat_ext.data import TensorSplit, display_names, load_data
-from sat_ext.data.classes import imagenet_classes
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 from sat_ext.data import load_data
-from sat_ext.data.images import fit_image, inspect, read_image, read_mask
+from sat_ext.data.fitting import Fit
+from sat_ext.data.images import inspect, read_image, read_mask, read_pixels
 
 
 def palette(indices, colours):
@@ -29,7 +30,7 @@ def palette(indices, colours):
     ],
 )
 def test_images_read_as_people_see_them(write, name, image, seen):
-    pixels = fit_image(read_image(write(name, image)), (3, 8, 8), crop=True)
+    pixels = Fit((3, 8, 8), None).image(read_pixels(write(name, image)))
     np.testing.assert_allclose(pixels[:, 4, 4], seen, atol=2)
 
 
@@ -45,7 +46,7 @@ def test_exif_rotation_is_applied_to_images_and_masks(write):
 def test_fitting_crops_the_middle_and_does_not_squash():
     wide = np.zeros((8, 32), np.uint8)
     wide[:, 8:24] = 255
-    assert (fit_image(Image.fromarray(wide), (1, 4, 4), crop=True) == 255).all()
+    assert (Fit((1, 4, 4), None).image(wide[..., None]) == 255).all()
 
 
 def test_mask_values_are_palette_indices(write):

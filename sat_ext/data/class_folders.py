@@ -1,67 +1,101 @@
 """Classification data with one folder for each class."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from sat_ext.data.classes import find_names, imagenet_classes, match_classes, sort_names
-from sat_ext.data.on_disk import Example, image_files, open_files, role_folders, subfolders
-from sat_ext.data.options import Options
-from sat_ext.data.splits import Augment, Splits
+from sat_ext.class_names import imagenet_classes
+from sat_ext.data.classes import find_names, label_names, match_classes, sort_names
+from sat_ext.data.division import role_in
+from sat_ext.data.listing import (
+    holds_images,
+    image_files,
+    role_folders,
+    role_of,
+    says_only_images,
+    subfolders,
+)
+from sat_ext.data.notices import notice
+from sat_ext.data.on_disk import Example, Layout, open_files
+from sat_ext.data.options import DataOptions
+from sat_ext.data.splits import Splits
 
 
-def read_class_folders(root: Path, options: Options, only: Sequence[str] | None = None) -> Splits:
+def read_class_folders(
+    root: Path, options: DataOptions, only: Sequence[str] | None = None
+) -> Splits:
     """`root/[split/]class/image`, or unlabelled `root/[split/]image`; `only` fixes the classes."""
     # A class may be called "train" too: a split is told from it by holding folders.
-    roles = role_folders(root)
-    found = {role: _by_class(folder, only) for role, folder in roles.items()}
-    found = {role: classes for role, classes in found.items() if classes}
-    if len(found) == 1:
-        for folder in subfolders(root):
-            if folder not in roles.values() and image_files(folder):
-                raise ValueError(
-                    f"{folder}: cannot tell whether this is a class or a split; "
-                    "splits are named train, val and test"
-                )
-    if not found and len(roles) < len(subfolders(root)):
-        found = {"train": _by_class(root, only)}
-    if not any(found.values()):
+    roles = role_folders(root, lambda folder: _class_folders(folder, only))
+    others = [f for f in _class_folders(root, None) if role_of(f.name) is None]
+    if len(roles) == 1 and others:
+        raise ValueError(
+            f"{others[0]}: cannot tell whether this is a class or a split; "
+            "splits are named train, val and test"
+        )
+    if not roles and not (others and _class_folders(root, only)):
         if only:
             raise ValueError(f"{root}: no folder is named like one of the classes, as {only[0]}")
-        return _unlabelled(root, roles or {"train": root}, options)
+        return _unlabelled(root, options)
 
-    first, *others = found
-    for role in others:
+    found = {
+        role: {below.name: image_files(below) for below in _class_folders(folder, only)}
+        for role, folder in (roles or {"train": root}).items()
+    }
+    first, *rest = found
+    for role in rest:
         found[role] = _spelled_like(found[role], list(found[first]))
         if found[role].keys().isdisjoint(found[first]):
             raise ValueError(f"{roles[role]}: it has no class folder in common with {roles[first]}")
-    names = only or sort_names(name for classes in found.values() for name in classes)
-    if len(names) == 1 and options.classes is None:
-        raise ValueError(f"{root}: found only one class folder, {names[0]}")
-    class_names, labels = match_classes(names, options.classes, ordered=only is not None)
-    label = dict(zip(names, labels, strict=True))
+    if only:
+        class_names, labels = match_classes(only, options.classes, ordered=True)
+        label = dict(zip(only, labels, strict=True))
+    else:
+        names = sort_names(name for classes in found.values() for name in classes)
+        if not said_to_be_classes(names, options):
+            _require_classes(roles.get(first, root), names, options)
+        class_names, label = label_names(names, options, folders=True)
     parts = {
         role: [Example(path, label[name]) for name, paths in classes.items() for path in paths]
         for role, classes in found.items()
     }
-    train, test = open_files(root, parts, options)
-    return Splits(root.resolve().name, train, test, class_names, augment=Augment.usual(train.shape))
+    layout = Layout("class folders", parts, class_names, also_read=None if only else ())
+    return open_files(root, layout, options)
 
 
-def read_imagenet200(root: Path, options: Options) -> Splits:
+def read_imagenet200(root: Path, options: DataOptions) -> Splits:
     """The folders of ImageNet that belong to the 200 classes of Tiny ImageNet."""
     return read_class_folders(root, options, only=imagenet_classes(subset=True))
 
 
-def _by_class(folder: Path, only: Sequence[str] | None) -> dict[str, list[Path]]:
-    wanted = (below for below in subfolders(folder) if only is None or below.name in only)
-    classes = {below.name: paths for below in wanted if (paths := image_files(below))}
-    if classes and (loose := image_files(folder, deep=False)):
-        warnings.warn(
-            f"left out {len(loose)} images that are in no class folder, such as {loose[0]}",
-            stacklevel=2,
+def said_to_be_classes(folders: Sequence[str], options: DataOptions) -> bool:
+    """Whether the user, or the model's class names, vouch for these folders' names."""
+    if isinstance(options.classes, tuple) and options.label_column is None:
+        return None not in find_names(folders, options.classes)
+    return options.label_column == "folder"
+
+
+def _require_classes(folder: Path, names: Sequence[str], options: DataOptions) -> None:
+    """Refuse folders whose names say that they belong to a layout that was not recognised."""
+    splits = [name for name in names if role_in(name)]
+    if len({role_in(name) for name in splits}) < 2 or len(splits) < len(names) / 2:
+        splits = []
+    if odd := splits or [name for name in names if says_only_images(name)]:
+        raise ValueError(
+            f"{folder}: {' and '.join(odd[:3])} cannot be taken for a class, among "
+            f"{', '.join(names[:8])}. Labels come from class folders within train and test, from "
+            "a CSV table, or from folders named images and masks. If these are classes, set "
+            "label_column to folder"
         )
-    return classes
+    if len(names) == 1 and options.classes is None:
+        raise ValueError(f"{folder}: found only one class folder, {names[0]}")
+    inner = {tuple(below.name for below in subfolders(f)) for f in _class_folders(folder, None)}
+    if len(names) > 1 and len(inner) == 1 and len(shared := inner.pop()) > 1:
+        notice(f"the folders {', '.join(shared[:8])} within each class are not told apart")
+
+
+def _class_folders(folder: Path, only: Sequence[str] | None) -> list[Path]:
+    wanted = (below for below in subfolders(folder) if only is None or below.name in only)
+    return [below for below in wanted if holds_images(below)]
 
 
 def _spelled_like(classes: dict[str, list[Path]], names: list[str]) -> dict[str, list[Path]]:
@@ -73,12 +107,11 @@ def _spelled_like(classes: dict[str, list[Path]], names: list[str]) -> dict[str,
     }
 
 
-def _unlabelled(root: Path, folders: dict[str, Path], options: Options) -> Splits:
+def _unlabelled(root: Path, options: DataOptions) -> Splits:
     parts = {
         role: [Example(path, -1) for path in image_files(folder, deep=False)]
-        for role, folder in folders.items()
+        for role, folder in (role_folders(root) or {"train": root}).items()
     }
     if not any(parts.values()):
         raise ValueError(f"{root}: the folder holds no images")
-    train, test = open_files(root, parts, options)
-    return Splits(root.resolve().name, train, test, (), labelled=False)
+    return open_files(root, Layout("images without labels", parts), options)

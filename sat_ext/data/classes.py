@@ -3,35 +3,18 @@
 import difflib
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
-from importlib.resources import files
 
 import numpy as np
 
+from sat_ext.class_names import display_names, imagenet_classes
+from sat_ext.data.notices import notice
+from sat_ext.data.options import DataOptions
 from sat_ext.data.splits import VOID
 
 Classes = int | Sequence[str] | None
 """A model's classes: their names in the order of its outputs, or only their number."""
-
-
-@cache
-def imagenet_classes(subset: bool = False) -> tuple[str, ...]:
-    """ImageNet's 1,000 WordNet ids in the order that models use, or the 200 of Tiny ImageNet."""
-    name = "imagenet200_wnids.txt" if subset else "imagenet_wnids.txt"
-    return tuple((files("sat_ext.data") / "assets" / name).read_text().split())
-
-
-def display_names(names: Sequence[str]) -> tuple[str, ...]:
-    """`names` for people to read: ImageNet's WordNet ids become words."""
-    if set(names).isdisjoint(imagenet_classes()):
-        return tuple(names)
-    from torchvision.models import ResNet18_Weights
-
-    words = dict(zip(imagenet_classes(), ResNet18_Weights.DEFAULT.meta["categories"], strict=True))
-    return tuple(words.get(name, name) for name in names)
 
 
 def numbered(count: int) -> tuple[str, ...]:
@@ -74,7 +57,8 @@ def match_classes(
     """
     if classes is None:
         return tuple(names), list(range(len(names)))
-    known = numbered(classes) if isinstance(classes, int) else tuple(classes)
+    # A model with one output tells two classes apart by its sign.
+    known = numbered(max(classes, 2)) if isinstance(classes, int) else tuple(classes)
     if is_numbered(known) and len(known) == 1000 and set(names) <= set(imagenet_classes()):
         known = imagenet_classes()
     numbers = all(map(str.isdecimal, names))
@@ -86,10 +70,9 @@ def match_classes(
         return known, [int(name) for name in names]
     if is_numbered(known) and len(known) == len(names):
         if not ordered:
-            warnings.warn(
-                f"the model's classes have no names: taking them to be the {len(names)} class "
-                f"folders in sorted order, from {names[0]!r} to {names[-1]!r}",
-                stacklevel=2,
+            notice(
+                f"the model's classes have no names: taking them to be the data's {len(names)} "
+                f"in sorted order, from {names[0]!r} to {names[-1]!r}"
             )
         return tuple(names), list(range(len(names)))
 
@@ -108,36 +91,72 @@ def match_classes(
     raise ValueError(f"class {stray!r} is not one of the model's {len(known)} classes{hint}")
 
 
+def label_names(
+    names: Sequence[str], options: DataOptions, *, folders: bool
+) -> tuple[tuple[str, ...], dict[str, int]]:
+    """`match_classes` for the sorted `names` of class folders, or of a table's labels."""
+    classes = options.classes
+    if not isinstance(classes, tuple) and all(map(str.isdecimal, names)):
+        everything = names if classes in (None, len(names)) else numbered(classes or 0)
+        as_text = tuple(sorted(everything))
+        # Folders for only a few of the classes cannot be those that the model was trained on.
+        in_doubt = folders and classes and len(names) > classes / 2 and as_text != tuple(everything)
+        if options.class_order == "text":
+            classes = as_text
+        elif options.class_order is None and in_doubt:
+            raise ValueError(
+                f"the class folders are numbers, and the model's {classes} classes have no names. "
+                f"Set class_order to numeric if its outputs are {', '.join(everything[:3])}, ..., "
+                f"or to text if they are {', '.join(as_text[:3])}, ..., as torchvision's "
+                "ImageFolder orders them"
+            )
+    class_names, labels = match_classes(names, classes, ordered=False)
+    return class_names, dict(zip(names, labels, strict=True))
+
+
 def mask_table(
-    values: Mapping[int, object], names: Sequence[str] | None, classes: Classes, void: int | None
+    values: Mapping[int, object],
+    names: Sequence[str] | None,
+    classes: Classes,
+    void: int | None,
+    first: int | None = None,
 ) -> tuple[tuple[str, ...], np.ndarray]:
     """The class names, and the label of each mask value in 0..255: -1 where it has none.
 
     `values` has the values that occur, each with a file or array that holds it. `names` are the
-    data's own, if it has any.
+    data's own, if it has any. `first` is the value of the first class.
     """
-    black_and_white = void is None and set(values) == {0, 255}
-    ignored = {VOID} if void is None else {VOID, void}
-    used = sorted(set(values) - ignored)
+    black_and_white = void is None and not first and set(values) == {0, 255}
+    ignored = {VOID, *range(first or 0)} | (set() if void is None else {void})
+    highest = max(set(values) - ignored, default=first or 0)
     if names is not None:
-        names = names[:-1] if void == len(names) - 1 else names
+        names = names[:-1] if not first and void == len(names) - 1 else names
         count = len(names)
     elif classes is not None:
-        count = classes if isinstance(classes, int) else len(classes)
+        count = max(classes, 2) if isinstance(classes, int) else len(classes)
     else:
-        count = 2 if black_and_white else max(used, default=0) + 1
-    if used and used[-1] >= count:
+        count = 2 if black_and_white else highest + 1 - (first or 0)
+    if first is None:  # Values 1..N for N classes, with 0 said to be void, can mean nothing else.
+        first = int(void == 0 and highest == count)
+    if highest - first >= count:
+        advice = f"if it marks unlabelled pixels, set void to {highest}"
+        if highest == count:
+            advice = f"if the classes count from 1 and 0 is void, set first_class to 1; {advice}"
         raise ValueError(
-            f"{values[used[-1]]}: mask value {used[-1]} is not one of the {count} classes; "
-            f"if it marks unlabelled pixels, set void to {used[-1]}"
+            f"{values[highest]}: mask value {highest} is not one of the {count} classes; {advice}"
+        )
+    if black_and_white and count != 2:
+        raise ValueError(
+            f"{values[255]}: the masks hold only 0 and 255, which makes two classes and not "
+            f"{count}; if 255 marks unlabelled pixels, set void to 255"
         )
     class_names, labels = match_classes(names or numbered(count), classes, ordered=True)
-    if len(class_names) > VOID:
-        raise ValueError(f"masks can have {VOID} classes at most, not {len(class_names)}")
+    if first + len(class_names) > VOID:
+        raise ValueError(f"masks can have {VOID - first} classes at most, not {len(class_names)}")
     table = np.full(256, -1, np.int16)
-    table[:count] = labels
+    table[first : first + count] = labels
     table[[value for value in ignored if 0 <= value <= VOID]] = VOID
-    if black_and_white and count == 2:
+    if black_and_white:
         table[255] = labels[1]
     return class_names, table
 

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sat_ext.data.on_disk import decode_all
-from sat_ext.data.splits import Augment, Split, TensorSplit
+from sat_ext.data.splits import Augment, Split, TensorSplit, decode_all
 from sat_ext.data.transfer import fits_on, upload
 from sat_ext.data.workers import read_ahead
 
@@ -20,7 +19,7 @@ class Loader:
     `batch_size` is the global batch, of which rank `r` gets the `r`-th of `world` equal slices. A
     ragged last batch is dropped; a split smaller than one batch is repeated to fill it.
 
-    A split that fits stays on `device` as uint8. Any other streams through `workers` threads.
+    A split that fits stays on `device`. Any other streams through `workers` threads.
     """
 
     def __init__(
@@ -95,7 +94,7 @@ class Loader:
     def _gather(
         self, images: Tensor, labels: Tensor, indices: Tensor, rows: Tensor, columns: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Pick and augment examples from uint8 `images` [N, H, W, C] and their labels."""
+        """Pick and augment examples from stored `images` [N, H, W, C] and their labels."""
         images, labels = images.index_select(0, indices), labels.index_select(0, indices)
         if self.augment != Augment():
             source = (self._rows[rows][:, :, None] + self._columns[columns][:, None]).flatten(1)
@@ -103,7 +102,8 @@ class Loader:
             images = pixels.gather(1, source[:, :, None].expand_as(pixels)).view_as(images)
             if labels.ndim > 1:
                 labels = labels.flatten(1).gather(1, source).view_as(labels)
-        return images.float().div_(255).permute(0, 3, 1, 2), labels.long()
+        pixels = images if images.is_floating_point() else images.float().div_(255)
+        return pixels.permute(0, 3, 1, 2), labels.long()
 
     def _make_resident(self) -> tuple[Tensor, Tensor] | None:
         split = self.split

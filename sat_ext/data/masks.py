@@ -1,5 +1,6 @@
-"""Segmentation data on disk: folders of images and masks, CamVid and Cityscapes."""
+"""Segmentation data on disk: folders of images and masks, Pascal VOC, CamVid and Cityscapes."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,11 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from sat_ext.data.classes import mask_table
-from sat_ext.data.images import read_mask
-from sat_ext.data.on_disk import Example, image_files, open_files, role_folders, subfolders
-from sat_ext.data.options import Options
-from sat_ext.data.splits import VOID, Augment, Splits
-from sat_ext.data.workers import read_ahead
+from sat_ext.data.images import upright_size
+from sat_ext.data.listing import image_files, read_text, role_folders, subfolders
+from sat_ext.data.mask_values import table_for_files, values_in_files
+from sat_ext.data.on_disk import Example, Layout, open_files
+from sat_ext.data.options import DataOptions
+from sat_ext.data.splits import VOID, Splits
 
 Colour = tuple[int, int, int]
 
@@ -37,35 +39,61 @@ def mask_folders(root: Path) -> dict[str, tuple[Path, Path]]:
         return {role: (images[role], masks[role]) for role in images if role in masks} or {
             "train": pair
         }
-    folders = role_folders(root)
+    folders = role_folders(root, _images_and_masks)
     return {role: pair for role in folders if (pair := _images_and_masks(folders[role]))}
 
 
-def read_mask_folders(root: Path, options: Options, *, camvid: bool = False) -> Splits:
+def read_mask_folders(root: Path, options: DataOptions, *, camvid: bool = False) -> Splits:
     """Images and masks paired by name."""
     parts = {role: _pair(*pair, "", "_mask") for role, pair in mask_folders(root).items()}
-    masks = [Path(str(mask)) for part in parts.values() for _, mask in part]
-    if not masks:
+    if not any(parts.values()):
         raise ValueError(f"{root}: found no images and masks in folders named images and masks")
-    # One file for each value, for an error to name.
-    values: dict[int, object] = {}
-    for path, present in zip(masks, read_ahead(_values, masks), strict=True):
-        values = dict.fromkeys(present, path) | values
-    names, void = _listed_names(root / "classes.txt"), options.void
+    values, names = values_in_files(_masks(parts), options), _listed_names(root)
     if root.resolve().name.lower() == "camvid" and max(values) == len(_CAMVID):
-        camvid |= names is None and void in (None, len(_CAMVID))
+        camvid |= names is None and options.void in (None, len(_CAMVID))
     if camvid:
-        names, void = list(_CAMVID), len(_CAMVID)
-    class_names, table = mask_table(values, names, options.classes, void)
-    return _splits(root, parts, options, class_names, table, _CAMVID if camvid else {})
+        names, options = list(_CAMVID), replace(options, void=len(_CAMVID))
+    classes = table_for_files(values, names, options)
+    layout = Layout("images and masks", parts, *classes, [root / "classes.txt"])
+    return _coloured(open_files(root, layout, options), _CAMVID if camvid else {})
 
 
-def read_camvid(root: Path, options: Options) -> Splits:
+def read_camvid(root: Path, options: DataOptions) -> Splits:
     """CamVid with 11 classes, where mask value 11 is void."""
     return read_mask_folders(root, options, camvid=True)
 
 
-def read_cityscapes(root: Path, options: Options) -> Splits:
+def read_voc(root: Path, options: DataOptions) -> Splits:
+    """Pascal VOC's layout. Most of its images have only boxes, so the masks say which are used."""
+    images = {path.stem: path for path in image_files(root / "JPEGImages")}
+    examples = {}
+    for mask in image_files(root / "SegmentationClass"):
+        if mask.stem not in images:
+            raise ValueError(f"{mask}: the mask has no image in {root / 'JPEGImages'}")
+        examples[mask.stem] = Example(images[mask.stem], mask)
+    lists = {r: root / "ImageSets" / "Segmentation" / f"{r}.txt" for r in ("train", "val", "test")}
+    parts = {}
+    for role, path in lists.items():
+        listed = _lines(path) if path.exists() else []
+        missing = [name for name in listed if name not in examples]
+        if missing and not (role == "test" and missing == listed):  # VOC's test masks are secret.
+            raise ValueError(f"{path}: {missing[0]} has no mask in {root / 'SegmentationClass'}")
+        if listed and not missing:
+            parts[role] = [examples[name] for name in listed]
+    parts = parts or {"train": list(examples.values())}
+    if not examples:
+        raise ValueError(f"{root / 'SegmentationClass'}: the folder holds no masks")
+    names = _listed_names(root)
+    if names is None and options.classes is None and re.fullmatch(r"VOC20\d\d", root.name):
+        from torchvision.models.segmentation import FCN_ResNet50_Weights
+
+        names = FCN_ResNet50_Weights.DEFAULT.meta["categories"]
+    classes = table_for_files(values_in_files(_masks(parts), options), names, options)
+    read = [root / "classes.txt", *lists.values()]
+    return open_files(root, Layout("Pascal VOC", parts, *classes, read), options)
+
+
+def read_cityscapes(root: Path, options: DataOptions) -> Splits:
     """Cityscapes' fine annotations as 19 classes. Its test labels are secret, so val stands in."""
     from torchvision.datasets import Cityscapes
 
@@ -84,29 +112,17 @@ def read_cityscapes(root: Path, options: Options) -> Splits:
     for entry in Cityscapes.classes:
         if entry.id >= 0:
             table[entry.id] = by_train_id[entry.train_id]
-    options = replace(options, size=options.size or _half_size(parts))
-    return _splits(root, parts, options, class_names, table, colours)
+    if options.size is None and options.preprocess is None:
+        height, width = upright_size(_masks(parts)[0])
+        options = replace(options, size=(height // 2, width // 2))
+    layout = Layout("Cityscapes", parts, class_names, table, also_read=None)
+    return _coloured(open_files(root, layout, options), colours)
 
 
-def _splits(
-    root: Path,
-    parts: dict[str, list[Example]],
-    options: Options,
-    class_names: tuple[str, ...],
-    table: np.ndarray,
-    colours: dict[str, Colour],
-) -> Splits:
-    train, test = open_files(root, parts, options, table)
-    coloured = all(name in colours for name in class_names)
-    return Splits(
-        root.resolve().name,
-        train,
-        test,
-        class_names,
-        dense=True,
-        augment=Augment.usual(train.shape),
-        palette=tuple(colours[name] for name in class_names) if coloured else None,
-    )
+def _coloured(splits: Splits, colours: dict[str, Colour]) -> Splits:
+    if not all(name in colours for name in splits.class_names):
+        return splits
+    return replace(splits, palette=tuple(colours[name] for name in splits.class_names))
 
 
 def _images_and_masks(folder: Path) -> tuple[Path, Path] | None:
@@ -132,18 +148,13 @@ def _pair(images: Path, masks: Path, image_tag: str, mask_tag: str) -> list[Exam
     return examples
 
 
-def _half_size(parts: dict[str, list[Example]]) -> tuple[int, int]:
-    _, mask = next(example for part in parts.values() for example in part)
-    height, width = read_mask(Path(str(mask))).shape
-    return height // 2, width // 2
+def _masks(parts: dict[str, list[Example]]) -> list[Path]:
+    return [mask for part in parts.values() for _, mask in part if isinstance(mask, Path)]
 
 
-def _values(path: Path) -> list[int]:
-    return np.flatnonzero(np.bincount(read_mask(path).ravel())).tolist()
+def _listed_names(root: Path) -> Sequence[str] | None:
+    return (_lines(root / "classes.txt") or None) if (root / "classes.txt").exists() else None
 
 
-def _listed_names(path: Path) -> Sequence[str] | None:
-    if not path.exists():
-        return None
-    lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    return [line.strip() for line in lines if line.strip()] or None
+def _lines(path: Path) -> list[str]:
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]

@@ -1,10 +1,8 @@
-"""Splits whose examples are files: finding, checking and decoding them."""
+"""Splits whose examples are files: checking, dividing and decoding them."""
 
 import hashlib
-import os
-import re
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +11,16 @@ import torch
 from torch import Tensor
 
 from sat_ext.data import images
-from sat_ext.data.options import ROLES, Options, divide
-from sat_ext.data.splits import Split, TensorSplit
+from sat_ext.data.content import digests_of
+from sat_ext.data.depth import describe_pixels, require_full_range
+from sat_ext.data.division import divide, note_copies
+from sat_ext.data.fitting import Fit
+from sat_ext.data.listing import note_unused
+from sat_ext.data.options import DataOptions
+from sat_ext.data.splits import Augment, Split, Splits, TensorSplit, decode_all, without_copies
 from sat_ext.data.workers import read_ahead
+
+Headers = Mapping[Path, images.Header]
 
 
 class Example(NamedTuple):
@@ -24,108 +29,98 @@ class Example(NamedTuple):
     """A class, or the file of a mask."""
 
 
+class Layout(NamedTuple):
+    """What a reader found in a folder."""
+
+    kind: str
+    parts: Mapping[str, Sequence[Example]]
+    """The examples of whichever of "train", "val" and "test" there are."""
+    class_names: tuple[str, ...] = ()
+    table: np.ndarray | None = None
+    """For masks, `table[v]` is the label of value `v`."""
+    also_read: Sequence[Path] | None = ()
+    """The other files that were used. None for a known data set, of which only a part is meant."""
+
+
 class FileSplit(Split):
-    """A split that decodes an example when asked. `table[v]` is the label of mask value `v`."""
+    """A split that decodes an example when asked."""
 
     def __init__(
-        self, examples: Sequence[Example], shape: tuple[int, int, int], table: np.ndarray
+        self,
+        examples: Sequence[Example],
+        fit: Fit,
+        table: np.ndarray | None,
+        pixel_range: tuple[float, float] | None,
     ) -> None:
-        self.examples = examples
-        self.shape = shape
-        self.table = table
+        self.examples, self.fit, self.table, self.pixel_range = examples, fit, table, pixel_range
+        self.shape = fit.shape
+        self._noted: list[Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def read(self, index: int) -> tuple[Tensor, Tensor]:
         path, label = self.examples[index]
-        image = images.read_image(path)
+        pixels = self._original(index)
+        if self._noted is not None:
+            self._noted[index] = digests_of(pixels[None])
         if isinstance(label, int):
-            return images.fit_image(image, self.shape, crop=True), torch.tensor(label)
+            return self.fit.image(pixels), torch.tensor(label, device="cpu")
+        assert self.table is not None
         mask = images.read_mask(label)
-        if mask.shape != (image.height, image.width):
+        if mask.shape != pixels.shape[:2]:
             raise _sizes_differ(path, label)
         if (labels := self.table[mask]).min() < 0:
             raise ValueError(f"{label}: mask value {mask[labels < 0][0]} is not a class")
-        return (
-            images.fit_image(image, self.shape, crop=False),
-            images.fit_mask(labels.astype(np.uint8), self.shape),
-        )
+        return self.fit.image(pixels), self.fit.mask(labels.astype(np.uint8))
 
     def subset(self, indices: Tensor) -> "FileSplit":
-        return FileSplit([self.examples[i] for i in indices.tolist()], self.shape, self.table)
+        chosen = [self.examples[i] for i in indices.tolist()]
+        return FileSplit(chosen, self.fit, self.table, self.pixel_range)
+
+    def in_memory(self) -> TensorSplit:
+        """Decode every file once, for both its image and its digest."""
+        self._noted = [torch.empty(0)] * len(self)
+        decoded = decode_all(self)
+        return TensorSplit(decoded.images, decoded.labels, torch.cat(self._noted))
+
+    def _original(self, index: int) -> np.ndarray:
+        return images.read_pixels(self.examples[index].image, self.pixel_range)
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if _visible(path.name) and path.is_dir())
-
-
-def role_folders(folder: Path) -> dict[str, Path]:
-    """The subfolders named like a split, as `Training_set`, under "train", "val" and "test"."""
-    stems = {p: re.sub(r"[ _-]?(set|data|\d+)$", "", p.name.lower()) for p in subfolders(folder)}
-    return {role: path for name, role in ROLES.items() for path in stems if stems[path] == name}
-
-
-def image_files(folder: Path, *, deep: bool = True) -> list[Path]:
-    """The images in `folder`, and if `deep` below it, in an order that no file system changes."""
-    found = sorted(
-        folder / name
-        for name in os.listdir(folder)
-        if _visible(name) and os.path.splitext(name)[1].lower() in images.SUFFIXES
-    )
-    for below in subfolders(folder) if deep else ():
-        if not folder.resolve().is_relative_to(below.resolve()):  # A link back up never ends.
-            found += image_files(below)
-    return found
-
-
-def open_files(
-    root: Path,
-    parts: Mapping[str, Sequence[Example]],
-    options: Options,
-    table: np.ndarray | None = None,
-) -> tuple[Split, Split]:
+def open_files(root: Path, layout: Layout, options: DataOptions) -> Splits:
     """Check every file, divide the examples, and decode them now if they fit in memory."""
-    examples = [example for part in parts.values() for example in part]
+    examples = [example for part in layout.parts.values() for example in part]
     headers = dict(zip((e.image for e in examples), read_ahead(_inspect, examples), strict=True))
+    pixels = _check_depth(headers, options)
+    if layout.also_read is not None:
+        masks = (label for _, label in examples if isinstance(label, Path))
+        note_unused(root, [*headers, *masks, *layout.also_read])
 
-    def content(chosen: Sequence[Example]) -> list[Hashable]:
-        alike = Counter(headers[path].fingerprint for path, _ in chosen)
-        return [
-            hashlib.sha256(path.read_bytes()).digest()
-            if alike[headers[path].fingerprint] > 1
-            else path
-            for path, _ in chosen
-        ]
-
-    train, test = divide(
-        parts,
+    dense = layout.table is not None
+    train, test, origin = divide(
+        layout.parts,
         options,
         name=lambda example: example.image.relative_to(root).as_posix(),
-        stratum=lambda example: example.image.relative_to(root).parts[:-1],
-        content=content,
+        stratum=lambda example: (example.image.parent, None if dense else example.label),
     )
-    channels = options.channels or (1 if all(header.grey for header in headers.values()) else 3)
-    shape = (channels, *(options.size or _natural_size(headers, dense=table is not None)))
-    table = np.arange(256) if table is None else table
-    lazy = FileSplit(train, shape, table), FileSplit(test, shape, table)
-    if sum(split.nbytes for split in lazy) > options.memory:
-        return lazy
-    return decode_all(lazy[0]), decode_all(lazy[1])
-
-
-def decode_all(
-    split: Split, device: torch.device | str = "cpu", workers: int | None = None
-) -> TensorSplit:
-    """The whole of `split` as tensors on `device`, with the images channels-last."""
-    channels, height, width = split.shape
-    _, label = split.read(0)
-    pixels = torch.empty(len(split), height, width, channels, dtype=torch.uint8, device=device)
-    pixels = pixels.permute(0, 3, 1, 2)
-    labels = label.new_empty(len(split), *label.shape, device=device)
-    for index, (image, label) in enumerate(read_ahead(split.read, range(len(split)), workers)):
-        pixels[index], labels[index] = image, label
-    return TensorSplit(pixels, labels)
+    train = _without_identical_files(train, test, headers)
+    channels = 1 if all(header.grey for header in headers.values()) else 3
+    fit = Fit.of(options, channels, lambda: _natural_size(headers, dense), dense)
+    first, second = (FileSplit(e, fit, layout.table, options.pixel_range) for e in (train, test))
+    splits: tuple[Split, Split] = first, second
+    if options.fits_in_memory(first.nbytes + second.nbytes):
+        scored = second.in_memory()
+        splits = without_copies(first.in_memory(), scored), scored
+    return Splits(
+        root.resolve().name,
+        *splits,
+        layout.class_names,
+        dense,
+        Augment.usual(fit.shape) if layout.class_names else Augment(),
+        labelled=bool(layout.class_names),
+        reading=f"{layout.kind}; {origin}; {pixels}",
+    )
 
 
 def _inspect(example: Example) -> images.Header:
@@ -135,19 +130,47 @@ def _inspect(example: Example) -> images.Header:
     return header
 
 
-def _natural_size(headers: Mapping[Path, images.Header], *, dense: bool) -> tuple[int, int]:
+def _check_depth(headers: Headers, options: DataOptions) -> str:
+    """Refuse files whose range is in doubt, and say which range the others are read in."""
+    deep = [path for path, header in headers.items() if header.deep]
+    if deep and options.pixel_range is None:
+        sample = deep[:: -(-len(deep) // 64)]
+        images.read_image(sample[0])  # Floats have no usual range, and it says so.
+        peaks = np.array(list(read_ahead(images.peak, sample)))
+        require_full_range(f"the 16-bit data with {sample[0]}", peaks, 65535)
+    elif 0 < len(deep) < len(headers):
+        shallow = next(path for path, header in headers.items() if not header.deep)
+        raise ValueError(f"no pixel_range fits both the 8 bits of {shallow} and those of {deep[0]}")
+    return describe_pixels(options, "16-bit pixels, scaled to 8 bits" if deep else "8-bit pixels")
+
+
+def _without_identical_files(
+    train: list[Example], test: list[Example], headers: Headers
+) -> list[Example]:
+    """This check needs no decoding, so it also covers data that is too large for memory."""
+
+    def content(path: Path) -> bytes:
+        return hashlib.sha256(path.read_bytes()).digest()
+
+    shared = set.intersection(*({headers[p].fingerprint for p, _ in e} for e in (train, test)))
+    scored = {content(path) for path, _ in test if headers[path].fingerprint in shared}
+    kept = [
+        example
+        for example in train
+        if headers[example.image].fingerprint not in shared or content(example.image) not in scored
+    ]
+    note_copies(len(train) - len(kept), len(train))
+    return kept
+
+
+def _natural_size(headers: Headers, dense: bool) -> tuple[int, int]:
     """The commonest size for segmentation. For classification, a common small size or 224."""
     sizes = Counter(header.sides for header in headers.values())
     sides = sizes.most_common(1)[0][0]
     if not dense and (len(sizes) > 1 or sides[1] > 512):
         return (min(224, sides[0]),) * 2 if max(map(max, sizes)) < 224 else (224, 224)
-    image = images.read_image(next(p for p, header in headers.items() if header.sides == sides))
-    return image.height, image.width
+    return images.upright_size(next(p for p, header in headers.items() if header.sides == sides))
 
 
 def _sizes_differ(image: Path, mask: Path) -> ValueError:
     return ValueError(f"{mask}: the mask is not the size of its image, {image}")
-
-
-def _visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"

@@ -1,13 +1,19 @@
 """What every data source returns: a training split, a test split and their description."""
 
+import hashlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from sat_ext.class_names import display_names
+from sat_ext.data.content import DIGEST_BYTES, digests_of, find_copies, hashes
+from sat_ext.data.division import note_copies
+from sat_ext.data.options import DataOptions
+from sat_ext.data.workers import read_ahead
 from sat_ext.ops.arguments import VOID_LABEL
 
 VOID = VOID_LABEL
@@ -37,13 +43,14 @@ class Split(Dataset[tuple[Tensor, Tensor]], ABC):
 
     shape: tuple[int, int, int]
     """(C, H, W) of every image."""
+    _digests: Tensor | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def read(self, index: int) -> tuple[Tensor, Tensor]:
-        """One example as stored: a uint8 image, and an int64 class or a uint8 mask."""
+        """One example as stored: a uint8 or fp32 image, and an int64 class or a uint8 mask."""
 
     @abstractmethod
     def subset(self, indices: Tensor) -> "Split":
@@ -57,6 +64,23 @@ class Split(Dataset[tuple[Tensor, Tensor]], ABC):
         drawn = np.random.RandomState(0).permutation(len(self))[:count]
         return self.subset(torch.from_numpy(np.sort(drawn)))
 
+    def content_digests(self) -> Tensor:
+        """uint8 [N, 72]: what `among` knows each image by, from its pixels before resizing."""
+        if self._digests is None:
+            self._digests = self._digest_all()
+        return self._digests
+
+    def _digest_all(self) -> Tensor:
+        digests = torch.empty(len(self), DIGEST_BYTES, dtype=torch.uint8, device="cpu")
+        found = read_ahead(lambda i: digests_of(self._original(i)[None]), range(len(self)))
+        for row, digest in enumerate(found):
+            digests[row] = digest[0]
+        return digests
+
+    def _original(self, index: int) -> np.ndarray:
+        """An image as [H, W, C], before any resizing."""
+        return self.read(index)[0].permute(1, 2, 0).numpy(force=True)
+
     @property
     def nbytes(self) -> int:
         """The size of the decoded images, and of their masks if they have any."""
@@ -64,17 +88,26 @@ class Split(Dataset[tuple[Tensor, Tensor]], ABC):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image, label = self.read(index)
-        return image / 255, label.long()
+        return as_pixels(image), label.long()
 
 
 class TensorSplit(Split):
-    """A split in memory: uint8 `images` [N, C, H, W]; int64 `labels` [N] or uint8 [N, H, W]."""
+    """A split in memory.
 
-    def __init__(self, images: Tensor, labels: Tensor) -> None:
-        if images.dtype != torch.uint8 or images.ndim != 4:
+    Args:
+        images: [N, C, H, W] as uint8, or as fp32 in [0, 1] where 8 bits would lose something.
+        labels: int64 [N], or uint8 [N, H, W].
+        digests: The content digests of the originals, if `images` are resized copies.
+    """
+
+    def __init__(self, images: Tensor, labels: Tensor, digests: Tensor | None = None) -> None:
+        if images.dtype not in (torch.uint8, torch.float32) or images.ndim != 4:
             raise ValueError(
-                f"images must be uint8 [N, C, H, W], not {images.dtype} {list(images.shape)}"
+                f"images must be uint8 or fp32 [N, C, H, W], not {images.dtype} "
+                f"{list(images.shape)}"
             )
+        if images.is_floating_point() and not all(0 <= end <= 1 for end in images.aminmax()):
+            raise ValueError("images must be uint8, or fp32 in [0, 1]")
         count, channels, height, width = images.shape
         if labels.shape not in ((count,), (count, height, width)):
             raise ValueError(
@@ -83,6 +116,7 @@ class TensorSplit(Split):
         self.images = images
         self.labels = labels
         self.shape = (channels, height, width)
+        self._digests = digests
 
     def __len__(self) -> int:
         return len(self.images)
@@ -91,11 +125,15 @@ class TensorSplit(Split):
         return self.images[index], self.labels[index]
 
     def subset(self, indices: Tensor) -> "TensorSplit":
-        return TensorSplit(self.images[indices], self.labels[indices])
+        digests = None if self._digests is None else self._digests[torch.as_tensor(indices).cpu()]
+        return TensorSplit(self.images[indices], self.labels[indices], digests)
+
+    def _digest_all(self) -> Tensor:
+        return digests_of(self.images.permute(0, 2, 3, 1).numpy(force=True))
 
     def tensors(self) -> tuple[Tensor, Tensor]:
         """The whole split as (fp32 images in [0, 1], int64 labels)."""
-        return self.images / 255, self.labels.long()
+        return as_pixels(self.images), self.labels.long()
 
 
 @dataclass(frozen=True)
@@ -116,6 +154,14 @@ class Splits:
     palette: tuple[tuple[int, int, int], ...] | None = None
     validation: bool = False
     """Whether `test` is a validation split."""
+    source: str | None = None
+    """The name or path that `load_data` was given."""
+    options: DataOptions = field(default_factory=DataOptions)
+    """The options that it was given."""
+    reading: str = ""
+    """What it understood: the layout, where the splits came from, and the range of the pixels."""
+    notices: tuple[str, ...] = ()
+    """What it left out or took for granted."""
 
     @property
     def classes(self) -> int:
@@ -125,3 +171,47 @@ class Splits:
     def shape(self) -> tuple[int, int, int]:
         """(C, H, W) of every image."""
         return self.train.shape
+
+    @property
+    def identity(self) -> str:
+        """Equal for data sets that test on the same images, whatever their names, order or size."""
+        distinct = hashes(self.test.content_digests()).unique()
+        return hashlib.sha256(distinct.numpy().tobytes()).hexdigest()[:16]
+
+    def describe(self) -> str:
+        """A few lines by which a user can check that the data was understood."""
+        names = display_names(self.class_names)
+        shown = ", ".join(names if len(names) <= 6 else (*names[:4], "...", names[-1]))
+        labels = f"{'masks of ' * self.dense}{self.classes:,} classes ({shown})"
+        counts = (
+            f"{self.name}: {len(self.train):,} training and {len(self.test):,} "
+            f"{'validation' if self.validation else 'test'} images of "
+            f"{'x'.join(map(str, self.shape))}, with {labels if self.labelled else 'no labels'}."
+        )
+        reading = [f"Read as {self.reading}."] if self.reading else []
+        return "\n".join([counts, *reading, *(f"Note: {text}." for text in self.notices)])
+
+
+def among(split: Split, stored: Tensor) -> Tensor:
+    """bool [N]: which images of `split` are among those whose `content_digests()` are `stored`."""
+    return find_copies(split.content_digests(), stored.cpu())[0]
+
+
+def without_copies(train: TensorSplit, test: Split) -> TensorSplit:
+    """`train` without the images that `test` has too."""
+    _, copies = find_copies(test.content_digests(), train.content_digests())
+    note_copies(int(copies.sum()), len(train))
+    return train.subset((~copies).nonzero()[:, 0]) if copies.any() else train
+
+
+def decode_all(
+    split: Split, device: torch.device | str = "cpu", workers: int | None = None
+) -> TensorSplit:
+    """The whole of `split` as tensors on `device`, with the images channels-last."""
+    channels, height, width = split.shape
+    image, label = split.read(0)
+    pixels = image.new_empty(len(split), height, width, channels, device=device).permute(0, 3, 1, 2)
+    labels = label.new_empty(len(split), *label.shape, device=device)
+    for index, (image, label) in enumerate(read_ahead(split.read, range(len(split)), workers)):
+        pixels[index], labels[index] = image, label
+    return TensorSplit(pixels, labels)

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from sat_ext.data.arrays import MAX_ARCHIVE_BYTES, from_arrays
-from sat_ext.data.options import Options
+from sat_ext.data.archives import MAX_ARCHIVE_BYTES
+from sat_ext.data.arrays import from_arrays
+from sat_ext.data.options import DataOptions
 from sat_ext.data.sample import FASHION_AUGMENT, FASHION_CLASSES, fashion_arrays
 from sat_ext.data.splits import Splits
 
@@ -28,7 +29,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sat_ext"
 
 
-def read_cifar10(root: Path, options: Options) -> Splits:
+def read_cifar10(root: Path, options: DataOptions) -> Splits:
     def download(folder: str) -> None:
         from torchvision.datasets import CIFAR10, utils
 
@@ -43,7 +44,7 @@ def read_cifar10(root: Path, options: Options) -> Splits:
     return from_arrays("cifar10", parts, CIFAR10_CLASSES, options)
 
 
-def read_fashion_mnist(root: Path, options: Options) -> Splits:
+def read_fashion_mnist(root: Path, options: DataOptions) -> Splits:
     def download(folder: str) -> None:
         from torchvision.datasets import FashionMNIST
 
@@ -61,7 +62,7 @@ def read_fashion_mnist(root: Path, options: Options) -> Splits:
     return replace(splits, augment=FASHION_AUGMENT)
 
 
-def read_fashion_sample(options: Options) -> Splits:
+def read_fashion_sample(options: DataOptions) -> Splits:
     splits = from_arrays("fashion-sample", fashion_arrays(), FASHION_CLASSES, options)
     return replace(splits, augment=FASHION_AUGMENT)
 

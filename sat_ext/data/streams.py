@@ -1,7 +1,9 @@
 """Passes over data that is not one tensor: a `Split`, a `Dataset`, a `DataLoader` or a list."""
 
 from collections.abc import Callable, Iterable, Iterator, Sized
+from functools import partial
 from itertools import islice
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +48,7 @@ def open_stream(data: Any, mine: slice, batch_size: Callable[[torch.Size], int])
         return _from_loader(data)
     # Hugging Face's data sets are no `Dataset`s, but they have this method of one.
     if isinstance(data, Sized) and (isinstance(data, Dataset) or hasattr(data, "__getitems__")):
-        read = data.read if isinstance(data, Split) else data.__getitem__  # type: ignore[attr-defined]
+        read = data.read if isinstance(data, Split) else partial(getitem, data)
         indices = list(range(len(data)))[mine]
         size = batch_size(collate([read(0)])[0].shape[1:]) if indices else 1
         return _from_examples(read, indices, size, collate, _may_use_threads(data))
