@@ -88,7 +88,7 @@ class HeapWorker {
   void add_rows(A* sum, const G* grad, Tile tile, auto term) {
     const int64_t stride = plan_.grad.row_stride;
     const auto add = [&](auto value) {
-      stream(sum, tile.size, false, value,
+      stream(sum, tile.size, kCached, value,
              source(grad + k * stride, plan_.grad, tile.in_row(tile.row + k), sizeof...(k))...);
     };
     if (tile.row == heap_.begin) {
@@ -126,7 +126,7 @@ class HeapWorker {
 
   void clip(Tile tile, A* delta, auto eps) {
     const auto value = [=](int64_t i, A d) { return clipped(d, eps[i]); };
-    stream(delta, tile.size, false, value, source(delta, tile));
+    stream(delta, tile.size, kCached, value, source(delta, tile));
   }
 
   void step(Tile tile, A* delta, auto step_size, auto eps) {
@@ -134,7 +134,7 @@ class HeapWorker {
       const auto value = [=](int64_t i, A d, auto g) {
         return stepped(d, term(g), step_size[i], eps[i]);
       };
-      stream(delta, tile.size, false, value, source(delta, tile), grad);
+      stream(delta, tile.size, kCached, value, source(delta, tile), grad);
     };
     if (plan_.sharedness == 1) {
       return read(plan_.grad, tile, buffer_,

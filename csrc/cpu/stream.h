@@ -76,9 +76,12 @@ void fill(T* out, int64_t first, int64_t n, auto value, const U*... items) {
   }
 }
 
+// For stream()'s `uncached`. Unlike `false`, it spares the compiler the loops that will never run.
+constexpr std::false_type kCached;
+
 // out[i] = value(i, sources[i]...) for i in [0, n), prefetching the sources on the way.
 template <class T, class... U>
-void stream(T* out, int64_t n, bool uncached, auto value, Source<U>... sources) {
+void stream(T* out, int64_t n, auto uncached, auto value, Source<U>... sources) {
   constexpr int64_t kAheadBytes = sizeof...(U) > 2 ? 2048 : 6144;
   // Four wide rows at once keep enough loads in flight by themselves.
   constexpr bool kPrefetch = (sizeof(U) + ...) < 16;
@@ -92,8 +95,8 @@ void stream(T* out, int64_t n, bool uncached, auto value, Source<U>... sources) 
     // Uncached stores must fill whole lines.
     const int64_t to_line =
         uncached ? -reinterpret_cast<uintptr_t>(out) % kLineBytes / sizeof(T) : 0;
-    int64_t i = lesser(to_line, n);
-    if (i > 0) piece(out, 0, i);
+    const int64_t head = lesser(to_line, n);
+    int64_t i = head;
     for (; uncached && i + kChunk <= n; i += kChunk) {
       (sources.prefetch_chunk(i, n, kAheadBytes), ...);
       alignas(kLineBytes) T chunk[kChunk];
@@ -104,7 +107,12 @@ void stream(T* out, int64_t n, bool uncached, auto value, Source<U>... sources) 
       if (kPrefetch) (sources.prefetch_chunk(i, n, kAheadBytes), ...);
       piece(out + i, i, kChunk);
     }
-    piece(out + i, i, n - i);
+    // Both ragged ends go through one copy of the loop, which is the costliest to compile.
+#pragma GCC unroll 1
+    for (int ends = head > 0 ? 2 : 1; ends > 0; --ends) {
+      const int64_t first = ends == 2 ? 0 : i;
+      piece(out + first, first, ends == 2 ? head : n - i);
+    }
   });
 }
 
