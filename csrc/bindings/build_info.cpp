@@ -1,19 +1,11 @@
-// What setup.py decided, kept beside the libraries that it describes.
-#include <pybind11/pybind11.h>
-
-#include "build_config.h"
+// What the build decided, kept inside the library so that the two cannot part. ctypes reads it.
 #include "cpu/isa.h"
 
-PYBIND11_MODULE(_build_info, m) {
-  constexpr const char* kIsaNames[] = {"baseline", "avx2", "avx512"};
-  m.attr("cpu_isa") = kIsaNames[static_cast<int>(sat::cpu::best_isa())];
-#ifdef __clang__
-  m.attr("compiler") = __VERSION__;
-#else
-  m.attr("compiler") = "GCC " __VERSION__;
-#endif
-  m.attr("torch_version") = SAT_TORCH_VERSION;
-  m.attr("cuda_version") = SAT_CUDA_VERSION;
-  m.attr("cuda_architectures") = SAT_CUDA_ARCHITECTURES;
-  m.attr("cuda_missing") = SAT_CUDA_MISSING;
+#define SAT_EXPORT extern "C" __attribute__((visibility("default")))
+
+SAT_EXPORT const char* sat_ext_build_json() { return SAT_BUILD; }
+
+SAT_EXPORT const char* sat_ext_cpu_isa() {
+  constexpr const char* kNames[] = {"baseline", "avx2", "avx512"};
+  return kNames[static_cast<int>(sat::cpu::best_isa())];
 }

@@ -14,7 +14,10 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
 namespace {
 
 struct Device {
-  static void run(const auto& plan, const bindings::Tensor&) { cpu::run(plan); }
+  // CUDA tensors come here only to have their arguments checked, when their kernels are missing.
+  static void run(const auto& plan, const bindings::Tensor& tensor) {
+    if (tensor.is_cpu()) cpu::run(plan);
+  }
 };
 
 }  // namespace

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from sat_ext import ops
+from sat_ext.ops import cards
 
 
 def test_build_info_says_what_serves_cuda():
@@ -17,14 +18,36 @@ def test_build_info_says_what_serves_cuda():
     assert info.cuda_missing or info.cuda_architectures
 
 
-def test_a_cuda_tensor_without_cuda_kernels_gets_the_reason():
-    reason = ops.build_info().cuda_missing
-    if reason is None:
-        pytest.skip("the CUDA kernels are built")
-    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-    with pytest.raises(RuntimeError) as error:
-        torch.ops.sat_ext.linf_clip_.default.redispatch(keys, torch.zeros(1), None, 1.0)
-    assert reason in str(error.value)
+@pytest.mark.parametrize(
+    ("built", "targets", "driver", "present", "problem"),
+    [
+        ("13.0", "sm_80 compute_80", (13, 0), [80, 86, 120], None),
+        ("13.0", "compute_75", (13, 2), [75, 90], None),
+        ("13.2", "sm_80", (13, 0), [89], None),
+        ("12.6", "sm_70 compute_70", (13, 0), [70], None),
+        ("13.0", "sm_86 compute_86", (13, 0), [86, 80], "a card is sm_80"),
+        ("13.0", "sm_80", (13, 0), [90], "a card is sm_90"),
+        ("13.0", "sm_100", (13, 0), [120], "a card is sm_120"),
+        ("13.0", "compute_75", (13, 0), [70], "a card is sm_70"),
+        ("13.0", "sm_80", (12, 9), [80], "the driver stops at 12.9"),
+        ("13.2", "compute_75", (13, 0), [80], "the driver stops at 13.0"),
+    ],
+)
+def test_code_is_matched_with_cards_and_driver(
+    monkeypatch, built, targets, driver, present, problem
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(cards, "driver_version", lambda: driver)
+    monkeypatch.setattr(cards, "capabilities", lambda: present)
+    reason = cards.mismatch(built, targets.split())
+    assert reason is None if problem is None else problem in reason
+
+
+def test_a_card_that_torch_cannot_use_does_not_count(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(6, 1), (8, 9)].__getitem__)
+    assert cards.capabilities() == [89]
 
 
 def test_an_unbuilt_checkout_says_how_to_build(tmp_path):

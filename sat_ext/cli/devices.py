@@ -8,7 +8,7 @@ from importlib import import_module
 import torch
 import torch.distributed as dist
 
-from sat_ext import ops
+from sat_ext.ops.library import warn_if_cuda_kernels_are_missing
 
 
 @contextmanager
@@ -17,6 +17,7 @@ def on_device(name: str | None) -> Iterator[torch.device]:
     device = _choose(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        warn_if_cuda_kernels_are_missing()  # Now, rather than in the middle of a progress bar.
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield device
         return
@@ -40,6 +41,4 @@ def _choose(name: str | None) -> torch.device:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     if (device.index or 0) >= count:
         raise ValueError(f"--device {device}: torch sees {count} {device.type} devices")
-    if device.type == "cuda" and (reason := ops.build_info().cuda_missing):
-        raise ValueError(f"sat_ext has no CUDA kernels ({reason}): rebuild, or pass --device cpu")
     return device

@@ -86,15 +86,18 @@ def _capped_cross_entropy_out(
     loss: Tensor, grad: Tensor | None, upstream: Tensor | None, *arguments: Any
 ) -> None:
     logits, target, weight, cap_tensor, cap, ignore_index, label_smoothing = arguments
+    # A bad label gives NaN, as in the CUDA kernel. torch's own assert would leave CUDA unusable.
+    target = target.long()
+    bad = ((target < 0) | (target >= logits.shape[1])) & (target != ignore_index)
     value, gradient = reference.capped_cross_entropy_with_grad(
         logits,
-        target,
+        target.masked_fill(bad, ignore_index),
         join(cap_tensor, cap),
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         weight=weight,
     )
-    loss.copy_(value)
+    loss.copy_(value.masked_fill(bad, math.nan))
     if grad is not None:
         grad.copy_(gradient if upstream is None else gradient * upstream.unsqueeze(1))
 

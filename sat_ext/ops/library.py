@@ -1,13 +1,20 @@
-"""Loads the compiled libraries, and says what they hold."""
+"""Loads the compiled libraries, says what they hold, and stands in for kernels that are missing."""
 
-import importlib
+import ctypes
 import importlib.util
+import json
+import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from torch._C import DispatchKey, DispatchKeySet
+
+from sat_ext.ops import cards
 
 
 @dataclass(frozen=True)
@@ -15,77 +22,96 @@ class BuildInfo:
     """What was compiled. `cuda_missing` is None exactly when the CUDA kernels are loaded."""
 
     compiler: str
-    torch_version: str  # at build time
-    cpu_isa: str  # in use on this processor: "avx512", "avx2" or "baseline"
-    cuda_version: str | None
-    cuda_architectures: str | None
-    cuda_missing: str | None
+    torch_version: str  # Its headers were used; the libraries also load under other versions.
+    cpu_isa: str  # What this processor runs: "avx512", "avx2" or "baseline".
+    cuda_version: str | None = None
+    cuda_architectures: str | None = None  # sm_80 is machine code, and compute_80 is PTX.
+    cuda_missing: str | None = None
 
 
-def _load(name: str) -> None:
+def _load(name: str) -> str:
     spec = importlib.util.find_spec(f"sat_ext.ops.{name}")
-    if spec is None:
+    if spec is None or spec.origin is None:
         raise ImportError(
             f"sat_ext in {Path(__file__).parents[1]} is not built: run `pip install -e .` in the "
             "checkout, or start Python outside it to use an installed copy"
         )
     torch.ops.load_library(spec.origin)
+    return spec.origin
 
 
-def _built() -> Any:
-    return importlib.import_module("sat_ext.ops._build_info")
+def _read_build(path: str) -> dict[str, str]:
+    library = ctypes.CDLL(path)
+    if not hasattr(library, "sat_ext_build_json"):
+        raise ImportError(f"{path} is from an earlier sat_ext: run `pip install -e .` again")
+    library.sat_ext_build_json.restype = library.sat_ext_cpu_isa.restype = ctypes.c_char_p
+    return json.loads(library.sat_ext_build_json()) | {
+        "cpu_isa": library.sat_ext_cpu_isa().decode()
+    }
 
 
-def _load_cuda() -> str | None:
-    """Loads the CUDA kernels, or returns why that cannot be done."""
-    # Asked first: an earlier build may have left its CUDA library in the folder.
-    if _built().cuda_missing:
-        return _built().cuda_missing
-    if torch.version.cuda is None:
-        return f"they were built, but the installed torch {torch.__version__} has no CUDA"
-    try:
-        _load("_cuda")
-    except OSError as error:
-        return f"they were built, but did not load: {error.__cause__ or error}"
-    return None
-
-
-_load("_cpu")
-_cuda_missing = _load_cuda()
+_built = _read_build(_load("_cpu"))
 _registrations = torch.library.Library("sat_ext", "IMPL")
 
 PORTABLE: dict[str, Callable[..., None]] = {}
-"""By op name, what runs on devices for which no kernel is written."""
+"""By op name, the plain PyTorch that runs on devices without a kernel."""
 
 
 def build_info() -> BuildInfo:
-    built = _built()
-    return BuildInfo(
-        compiler=built.compiler,
-        torch_version=built.torch_version,
-        cpu_isa=built.cpu_isa,
-        cuda_version=built.cuda_version or None,
-        cuda_architectures=built.cuda_architectures or None,
-        cuda_missing=_cuda_missing,
-    )
+    return BuildInfo(**{**_built, "cuda_missing": _load_cuda()})  # type: ignore[arg-type]
 
 
-def _refuse_cuda(*_: object) -> NoReturn:
-    raise RuntimeError(f"sat_ext has no CUDA kernels: {_cuda_missing}")
+@cache
+def _load_cuda() -> str | None:
+    """Loads the CUDA kernels, or returns why they cannot run here and what would help.
+
+    It waits until they are wanted, since a process that has looked at the cards cannot fork.
+    """
+    if os.environ.get("SAT_EXT_CUDA") == "0":
+        return "SAT_EXT_CUDA=0 is set. Unset it to use them"
+    # This comes before loading, because an earlier build may have left its CUDA library behind.
+    if reason := _built.get("cuda_missing"):
+        return reason
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} has no CUDA. For an NVIDIA card, install one that has"
+    reason = cards.mismatch(_built["cuda_version"], _built["cuda_architectures"].split())
+    if reason is None:
+        try:
+            _load("_cuda")
+            return None
+        except (OSError, ImportError) as error:
+            reason = f"they did not load ({error.__cause__ or error})"
+    return f"{reason}. Install sat_ext again on this machine"
+
+
+@cache
+def warn_if_cuda_kernels_are_missing() -> None:
+    """Warns once in a process."""
+    if reason := _load_cuda():
+        message = f"sat_ext runs slower, in plain PyTorch, for want of its CUDA kernels: {reason}."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def native(portable: Callable[..., None]) -> Callable[..., None]:
     """Returns the registered op of the decorated function's name, without its leading underscore.
 
-    The function itself serves the devices for which no kernel is written. It never stands in for
-    kernels that were not built.
+    The function itself serves the devices that have no kernel. It must not wait for the device,
+    since it may be captured in a CUDA graph.
     """
     name = portable.__name__.removeprefix("_")
+    op = getattr(torch.ops.sat_ext, name).default
     PORTABLE[name] = portable
-    for key in ("MPS", "XPU"):
-        _registrations.impl(name, portable, key)
-    if _cuda_missing:
-        _registrations.impl(name, _refuse_cuda, "CUDA")
+
+    def without_kernel(keys: DispatchKeySet, *arguments: Any) -> None:
+        if keys.has(DispatchKey.CUDA):
+            warn_if_cuda_kernels_are_missing()
+            if op.has_kernel_for_dispatch_key(DispatchKey.CUDA):  # That call has just loaded it.
+                return op.redispatch(keys, *arguments)
+            # Given CUDA tensors, the CPU's kernel checks the arguments and computes nothing.
+            op.redispatch(DispatchKeySet(DispatchKey.CPU), *arguments)
+        return portable(*arguments)
+
+    _registrations.impl(name, without_kernel, "CompositeExplicitAutograd", with_keyset=True)
     # The ops only write into their arguments, so tracing has nothing to compute.
     torch.library.register_fake(f"sat_ext::{name}", lambda *_: None, lib=_registrations)
-    return getattr(torch.ops.sat_ext, name).default
+    return op

@@ -1,0 +1,1 @@
+"""Builds the native libraries. It is not installed, and docs/building.md describes it."""
