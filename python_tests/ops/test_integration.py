@@ -6,61 +6,23 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
-from torch.utils._pytree import tree_map_only
 
 from sat_ext import ops
-from sat_ext.ops import layers, reference
+from sat_ext.ops import reference
 from sat_ext.ops.library import PORTABLE
-
-
-def samples(device):
-    """Arguments for every registered op."""
-
-    def rand(*shape):
-        return torch.rand(shape, device=device)
-
-    def maps(side):
-        return (rand(2, side, side, 8) - 0.5).permute(0, 3, 1, 2)
-
-    x, delta, eps = rand(5, 3, 4), rand(3, 3, 4), rand(3, 1, 1)
-    target = torch.randint(3, (5, 4), device=device)
-    bounds = rand(1, 3, 1), 0.0, None, 1.0
-    pooling = layers.Pooling([3, 3], [2, 2], [1, 1])
-    winners = layers.relu_max_pool(maps(6), pooling)[1]
-    return {
-        "heap_sum_out": (delta, x, 2, True),
-        "heap_apply_out": (rand(5, 3, 4), x, delta, 2, *bounds),
-        "sign_step_": (delta, rand(3, 3, 4) - 0.5, None, 0.1, eps, 0.0),
-        "linf_clip_": (delta, None, 0.5),
-        "heap_step_": (delta, rand(5, 3, 4), x, x - 0.5, 2, None, 0.1, eps, 0.0, *bounds),
-        "capped_cross_entropy_out": (
-            *(rand(5, 4), rand(5, 3, 4), rand(5, 4)),
-            *(x, target, rand(3), None, 1.1, 255, 0.1),
-        ),
-        "scale_relu_out": (maps(6), maps(6), rand(8), rand(8)),
-        "relu_backward_out": (maps(6), maps(6), maps(6), maps(6), rand(8)),
-        "relu_max_pool_out": (maps(3), maps(3), maps(6), *pooling),
-        "relu_max_pool_backward_out": (maps(6), winners, maps(3), *pooling),
-        "fold_out": (
-            *([maps(3), rand(5)], [rand(2), rand(0)], [rand(2, 8, 3, 3), rand(5)], [3, 1, 0, 0]),
-            *([1, 4, 2, 0], [rand(2), rand(2), rand(0), rand(1)], [0.0, 0.1, 2.0, 0.0]),
-        ),
-    }
+from sat_ext.ops.samples import compare, copied, samples
 
 
 @pytest.mark.parametrize("name", PORTABLE)
 def test_opcheck(device, name):
-    results = torch.library.opcheck(getattr(torch.ops.sat_ext, name).default, samples(device)[name])
+    op = getattr(torch.ops.sat_ext, name).default
+    results = torch.library.opcheck(op, copied(samples()[name], device))
     assert set(results.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("name", PORTABLE)
-def test_devices_without_kernels_get_the_same_results(name):
-    native = samples("cpu")[name]
-    portable = tree_map_only(torch.Tensor, torch.clone, native)
-    getattr(torch.ops.sat_ext, name)(*native)
-    PORTABLE[name](*portable)
-    assert_close(portable, native)
+def test_devices_without_kernels_get_the_same_results(device, name):
+    compare(name, samples()[name], device)
 
 
 def leaf(*shape, device):

@@ -2,10 +2,25 @@
 
 import platform
 from importlib.metadata import version
+from typing import Annotated
+
+import typer
 
 
-def info() -> None:
+def info(
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check", help="Compare each kernel and an attack with plain PyTorch, on every device."
+        ),
+    ] = False,
+) -> int:
     """Show what was built, and the devices that it can run on."""
+    _describe()
+    return _check() if check else 0
+
+
+def _describe() -> None:
     import torch
 
     from sat_ext import ops
@@ -34,3 +49,23 @@ def info() -> None:
         rows["GPUs"] = "none"
     for name, value in rows.items():
         print(f"{name:<13} {value}")
+
+
+def _check() -> int:
+    import torch
+
+    from sat_ext.ops.library import warn_if_cuda_kernels_are_missing
+    from sat_ext.selfcheck import check
+
+    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if cards:
+        warn_if_cuda_kernels_are_missing()
+    print()
+    failures = 0
+    for device in ("cpu", *cards):
+        for name, passed, detail in check(torch.device(device)):
+            failures += not passed
+            line = f"{device:<7} {name:<23} {'ok' if passed else 'FAILED':<6} {detail}"
+            print(line.rstrip(), flush=True)
+    print(f"\n{failures} failed" if failures else "\nall agree with their definitions")
+    return int(failures > 0)
