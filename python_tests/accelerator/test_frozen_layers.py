@@ -5,9 +5,10 @@ import torch
 from torch import nn
 from torchvision import models
 
+from sat_ext import HeapAdversary
 from sat_ext.accelerator.check import without_tf32
 from sat_ext.accelerator.copies import private_copy
-from sat_ext.accelerator.frozen import unfused
+from sat_ext.accelerator.frozen import Pass
 from sat_ext.accelerator.networks import Frozen
 
 
@@ -92,9 +93,9 @@ def test_a_refused_layer_falls_back_alone_and_is_not_tried_again(
     for _ in range(2):
         assert error_of(network, model, x, direction) < 1e-4
     assert failures == calls
-    layers = list(network.module.children())
-    assert unfused(layers, torch.float32) == [f"cuDNN cannot fuse {name}: {NO_ENGINE}"]
-    assert unfused(layers, torch.float16) == []
+    assert list(network.reasons) == [f"cuDNN cannot fuse {name}: {NO_ENGINE}"]
+    network.dtype = torch.float16
+    assert not network.reasons
 
 
 @pytest.mark.cuda
@@ -106,10 +107,34 @@ def test_a_refused_layer_falls_back_alone_and_is_not_tried_again(
     ],
 )
 def test_running_out_of_memory_is_no_refusal(monkeypatch, error):
-    model, x, direction = small_resnet()
+    model, x, _ = small_resnet()
     network = frozen(model, x)
     failures = refuse(monkeypatch, "cudnn_convolution_add_relu", lambda x: len(x) > 2, error)
-    with pytest.raises(type(error), match=str(error)):
-        error_of(network, model, x, direction)
-    assert error_of(network, model, x[:2], direction[:2]) < 1e-4
-    assert failures == [True, False]
+    with network.ready():
+        with pytest.raises(torch.OutOfMemoryError, match=str(error)):
+            network.module(x, Pass(4, x))
+        network.module(x[:2], Pass(2, x[:2]))
+    assert failures == [True, False] and not network.reasons
+
+
+@pytest.mark.parametrize(
+    "refuses",
+    [lambda x: x.dtype != torch.float32, lambda x: len(x) > 2],
+    ids=["at the check of half precision", "while a graph warms up"],
+)
+def test_an_attack_goes_on_as_a_graph_and_names_the_refused_layer(gpu, refuses):
+    model, x, _ = small_resnet()
+    y = torch.arange(4).cuda()
+
+    def attack():
+        torch.manual_seed(0)
+        adversary = HeapAdversary(model, eps=0.1, sharedness=2)
+        return [adversary(x, y) for _ in range(3)][-1], adversary.execution
+
+    expected, usual = attack()
+    with gpu.missing_engines(lambda op, x, _: op.endswith("add_relu") and refuses(x)):
+        found, execution = attack()
+    assert (execution.path, execution.dtype, execution.graph) == ("frozen", usual.dtype, True)
+    (reason,) = set(execution.reasons) - set(usual.reasons)
+    assert reason.startswith("cuDNN cannot fuse 2.conv2: ")
+    assert (found - expected).abs().mean() < 0.1 * (expected - x).abs().mean()

@@ -78,7 +78,7 @@ class Cudnn(Convolution):
             raise
         except RuntimeError as error:
             if "_ALLOC" in str(error):  # This is cuDNN's own way to run out of memory.
-                raise
+                raise torch.OutOfMemoryError(str(error)) from error
             message = str(error).partition("\n")[0]
         y = super().forward(x, residual, relu)
         self.refusals[x.dtype] = message  # Only now is it known that fusing was the trouble.
