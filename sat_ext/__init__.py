@@ -9,13 +9,19 @@ if TYPE_CHECKING:
     from sat_ext.attacks.heap import HeapAdversary as HeapAdversary
     from sat_ext.attacks.perturbation import Perturbation as Perturbation
     from sat_ext.attacks.universal import universal_attack as universal_attack
+    from sat_ext.defenses import AlternatingUniversalLoss as AlternatingUniversalLoss
+    from sat_ext.defenses import FictitiousPlayLoss as FictitiousPlayLoss
+    from sat_ext.defenses import FixedPoolLoss as FixedPoolLoss
+    from sat_ext.defenses import FreeUniversalLoss as FreeUniversalLoss
+    from sat_ext.defenses import SharedAdversarialLoss as SharedAdversarialLoss
+    from sat_ext.defenses import TradesLoss as TradesLoss
+    from sat_ext.defenses import WarmAdversarialLoss as WarmAdversarialLoss
     from sat_ext.evaluation.ladder import pgd_accuracy as pgd_accuracy
     from sat_ext.evaluation.ladder import risk_ladder as risk_ladder
     from sat_ext.evaluation.robustness import universal_robustness as universal_robustness
     from sat_ext.evaluation.scoring import evaluate as evaluate
     from sat_ext.threats import L2 as L2
     from sat_ext.threats import Linf as Linf
-    from sat_ext.training.loss import SharedAdversarialLoss as SharedAdversarialLoss
     from sat_ext.training.run import train as train
 
 # Imported on first use, so that `sat-ext --help` does not wait for torch.
@@ -24,7 +30,13 @@ _HOMES = {
     "L2": "threats",
     "Linf": "threats",
     "Perturbation": "attacks.perturbation",
-    "SharedAdversarialLoss": "training.loss",
+    "AlternatingUniversalLoss": "defenses",
+    "FictitiousPlayLoss": "defenses",
+    "FixedPoolLoss": "defenses",
+    "FreeUniversalLoss": "defenses",
+    "SharedAdversarialLoss": "defenses",
+    "TradesLoss": "defenses",
+    "WarmAdversarialLoss": "defenses",
     "pgd_accuracy": "evaluation.ladder",
     "risk_ladder": "evaluation.ladder",
     "evaluate": "evaluation.scoring",

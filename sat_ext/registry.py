@@ -48,14 +48,16 @@ METHODS = Registry(
 
 DEFENSES = Registry(
     "defense",
-    "training",
+    "defenses",
     {
-        "none": "defenses:Defense",
-        "shared": "defenses:Shared",
-        "adversarial": "defenses:Shared",
-        "warm": "defenses:Warm",
-        "fixed-pool": "defenses:Pool",
-        "fictitious-play": "defenses:Pool",
-        "free": "defenses:Free",
+        "none": "criterion:PlainLoss",
+        "shared": "shared:SharedAdversarialLoss",
+        "adversarial": "shared:AdversarialLoss",
+        "warm": "warm:WarmAdversarialLoss",
+        "trades": "trades:TradesLoss",
+        "fixed-pool": "fixed_pool:FixedPoolLoss",
+        "fictitious-play": "fictitious_play:FictitiousPlayLoss",
+        "free": "free:FreeUniversalLoss",
+        "alternating": "alternating:AlternatingUniversalLoss",
     },
 )

@@ -6,20 +6,20 @@ from torch import nn
 
 import sat_ext
 from sat_ext.accelerator import capture
+from sat_ext.registry import DEFENSES
 from sat_ext.training.run import prepare_step
 from sat_ext.training.settings import Settings
 
 pytestmark = pytest.mark.cuda
-DEFENSES = ["none", "shared", "adversarial", "warm", "free", "fixed-pool", "fictitious-play"]
 
 
 def prepared(model, data, **options):
     if "pool" in (defense := options.get("defense", "")) or "play" in defense:
-        options |= {"pool_size": 2, "pool_images": 8, "pool_passes": 1}
+        options |= {"pool_size": 2, "pool_images": 8, "pool_passes": 1, "pool_epochs": 2}
     settings = Settings(batch_size=16, epochs=1, **options)
     settings = settings.resolved(dense=False, trained=False, shift=1, flip=True)
     step, loader = prepare_step(model.cuda(), data, settings, torch.device("cuda", 0))
-    step.defense.before_epoch(0)
+    step.criterion.start_epoch(0)
     return step, [*loader.epoch(0), *loader.epoch(1)]
 
 

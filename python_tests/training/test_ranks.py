@@ -3,16 +3,20 @@
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from sat_ext import train
 from sat_ext.cli.devices import on_device
 from sat_ext.data import Splits, TensorSplit
+from sat_ext.registry import DEFENSES
+from sat_ext.runtime import ranks
 from sat_ext.training import loop
 from sat_ext.training.settings import Settings
 
@@ -22,10 +26,14 @@ CASES = {
     "heaps across ranks": {"sharedness": 3},
     "dense, one heap": {"sharedness": 8},
     "free": {"defense": "free"},
+    "alternating": {"defense": "alternating"},
+    "trades": {"defense": "trades", "sharedness": 8, "steps": 2},
+    "l2": {"sharedness": 8, "norm": "l2", "eps": 0.5},
     "warm": {"defense": "warm", "sharedness": 8},
     "dense, warm": {"defense": "warm", "sharedness": 8},
     "pool": {"defense": "fictitious-play", "pool_passes": 1},
 }
+OWN_LOOPS = list(product(["shared", "warm", "free", "alternating", "fixed-pool"], [False, True]))
 
 
 def run(case, options, **more):
@@ -44,6 +52,32 @@ def run(case, options, **more):
     return model.state_dict() | {"scores": torch.tensor(scores)}
 
 
+def own_loop(name, across_ranks):
+    """DDP wraps a module that owns the criterion, as in Lightning, and the ranks' seeds differ."""
+    torch.manual_seed(ranks.rank())
+    x, y, kind = torch.rand(8, 3, 6, 6), torch.randint(3, (8,)), DEFENSES[name]
+    options = {"data": (x, y), "pool_passes": 1, "pool_size": 1} if "data" in kind.named() else {}
+    model = nn.Conv2d(3, 3, 6)
+    owner = Owner(model, kind(model, 0.1, across_ranks=across_ranks, fast=False, **options))
+    wrapped, optimizer = DistributedDataParallel(owner), torch.optim.SGD(owner.parameters(), 0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        with wrapped.no_sync():
+            wrapped(x, y).backward()
+        wrapped(x[:5], y[:5]).backward()
+        optimizer.step()
+    return (owner if across_ranks else model).state_dict()
+
+
+class Owner(nn.Module):
+    def __init__(self, model, criterion):
+        super().__init__()
+        self.model, self.criterion = model, criterion
+
+    def forward(self, x, y):
+        return self.criterion(x, y)
+
+
 def worker(folder):
     def interrupt(progress):
         if progress.step == 4:
@@ -55,6 +89,7 @@ def worker(folder):
     loop.CHECKPOINT_SECONDS = loop._TRAINING_PER_SAVING = 0
     with on_device("cpu"):
         results = {case: run(case, options) for case, options in (CASES | {"norm": {}}).items()}
+        results |= {f"own {case}": own_loop(*case) for case in OWN_LOOPS}
         with pytest.raises(KeyboardInterrupt):
             run("norm", {}, out=out, progress=interrupt)
         results["resumed"] = run("norm", {}, out=out)
@@ -81,6 +116,12 @@ def test_two_ranks_match_one_process(folder, case):
     for rank in range(2):
         found = load_file(folder / f"{case}-{rank}")
         torch.testing.assert_close(found, dict(expected), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("case", OWN_LOOPS, ids=str)
+def test_in_a_loop_of_the_users_own_the_ranks_end_equal(folder, case):
+    first, second = (load_file(folder / f"own {case}-{rank}") for rank in range(2))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 
 def test_with_batch_norm_the_ranks_end_equal_and_resume_exactly(folder):

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 import sat_ext
 from sat_ext.data import Augment, Loader
 from sat_ext.models.networks import ResNet20
+from sat_ext.tasks import Classification
 from sat_ext.training.probe import probe
 from sat_ext.training.settings import Settings
 
@@ -110,6 +111,21 @@ def test_defaults_learn_and_leave_the_caller_alone(make_data, make_model, device
     assert (told[0].step, told[-1].step, told[-1].steps) == (0, 12, 12)
 
 
+def test_the_fixed_pool_saves_a_model_after_each_round(data, make_model, tmp_path):
+    settings = Settings("fixed-pool", epochs=4, pool_size=1, pool_epochs=2, pool_passes=1)
+    sat_ext.train(make_model(), data, settings, out=tmp_path)
+    first, second, last = (
+        (tmp_path / folder / "model.safetensors").read_bytes()
+        for folder in ("round-1", "round-2", ".")
+    )
+    assert first != second == last
+
+
+def test_segmentation_is_refused(make_data):
+    with pytest.raises(ValueError, match="classification only"):
+        sat_ext.train(torch.nn.Conv2d(3, 3, 1), make_data(dense=True), Settings("fixed-pool"))
+
+
 class Viewing(nn.Module):
     def __init__(self):
         super().__init__()
@@ -122,7 +138,9 @@ class Viewing(nn.Module):
 
 @pytest.mark.parametrize(("width", "last"), [(4, False), (8, True)])
 def test_a_layer_that_would_crash_in_channels_last_is_kept_out_of_it(data, width, last):
-    mode = probe(ResNet20(3, width=width), *data.train.spread(2).tensors(), 3, "fp32")
+    mode = probe(
+        ResNet20(3, width=width), *data.train.spread(2).tensors(), 3, "fp32", Classification()
+    )
     assert (mode.layout == torch.channels_last) == last
 
 
@@ -134,7 +152,9 @@ def test_a_model_that_views_its_activations_trains(data, defense, device):
 
 def test_probe_sees_what_a_layout_or_ddp_would_trip_on(data, make_model):
     x, y = (tensor[:2] for tensor in data.train.tensors())
-    plain, viewing = (probe(model, x, y, 3, "fp32") for model in (make_model(), Viewing()))
+    plain, viewing = (
+        probe(model, x, y, 3, "fp32", Classification()) for model in (make_model(), Viewing())
+    )
     assert (plain.layout, viewing.layout) == (torch.channels_last, torch.contiguous_format)
     assert (plain.unused_parameters, viewing.unused_parameters) == (False, True)
 

@@ -17,6 +17,7 @@ def resolve(settings, dense=False, trained=False):
         ({"defense": "sharde"}, "defense must be 'none', 'shared'"),
         ({"eps": 8}, "8/255"),
         ({"eps": -1, "norm": "l2"}, "eps must be greater"),
+        ({"norm": "l2"}, "give eps"),
         ({"norm": "l1"}, "norm must be 'linf' or 'l2'"),
         ({"milestones": 5}, "milestones must be a valid tuple"),
         ({"eps": "8/255"}, "eps must be"),
@@ -46,6 +47,15 @@ def test_defaults_are_the_papers():
     assert (pool.epochs, pool.sigma) == (25, 0.5)
     assert (play.pool_size, play.pool_images, play.pool_epochs) == (1, None, 1)
     assert (play.epochs, play.sigma) == (45, 0.25)
+
+
+def test_a_defense_reads_the_settings_that_its_constructor_names():
+    assert Settings("none").used() == []
+    assert Settings("free").used() == ["norm", "eps", "sigma"]
+    assert Settings("trades").used() == ["norm", "eps", "sharedness", "beta", "steps", "step_size"]
+    trades, warm = resolve(Settings("trades")), resolve(Settings("warm", norm="l2", eps=3))
+    assert (trades.beta, trades.sigma, trades.sharedness, trades.steps) == (6, None, 1, 10)
+    assert (warm.eps, warm.sigma, warm.sharedness, warm.steps) == (3, 0.375, 16, 1)
 
 
 def test_defaults_follow_the_model_and_the_data():

@@ -2,22 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, replace
-from typing import Any
 
 from sat_ext.data import Splits
-from sat_ext.training.settings import Settings
+from sat_ext.training.settings import DEFENSE_SETTINGS, RADII, Settings
 
-_HEAP = ("sharedness", "steps", "step_size")
-_POOL = ("pool_size", "pool_images", "pool_epochs", "pool_passes")
-_UNUSED = {
-    "none": ("eps", "sigma", *_HEAP, *_POOL),
-    "shared": _POOL,
-    "adversarial": ("sharedness", *_POOL),
-    "warm": _POOL[1:],
-    "fixed-pool": _HEAP,
-    "fictitious-play": _HEAP,
-    "free": (*_HEAP, *_POOL),
-}
 _ALWAYS_NAMED = {"sharedness": "s", "sigma": "sigma", "eps": "eps"}
 
 
@@ -28,8 +16,6 @@ def distinct_cells(
     names: dict[Settings, str] = {}
     for given, keys in grid:
         settings = _canonical(given, data)
-        if data.dense and settings.pool_epochs:
-            raise ValueError(f"the {settings.defense} defense is for classification only")
         names.setdefault(settings, _name(settings, keys))
     cells = {name: settings for settings, name in names.items()}
     if len(cells) < len(names):
@@ -37,16 +23,19 @@ def distinct_cells(
     return cells
 
 
+def _unused(settings: Settings) -> set[str]:
+    return set(DEFENSE_SETTINGS) - set(settings.used())
+
+
 def _canonical(settings: Settings, data: Splits) -> Settings:
     def resolved(settings: Settings) -> Settings:
-        unused: dict[str, Any] = {key: getattr(Settings, key) for key in _UNUSED[settings.defense]}
+        unused = {key: getattr(Settings, key) for key in _unused(settings)}
         plain = replace(settings, **unused)
         return plain.resolved(dense=data.dense, trained=True, **asdict(data.augment))
 
     settings = resolved(settings)
-    if settings.defense in ("shared", "adversarial", "warm", "free") and not (
-        settings.eps and settings.sigma
-    ):
+    # A pool keeps its own schedule, so even without a perturbation it is not the undefended run.
+    if 0 in (settings.eps, settings.sigma, settings.beta) and not settings.pool_epochs:
         return resolved(replace(settings, defense="none"))
     if settings.defense == "shared" and settings.sharedness == 1:
         return replace(settings, defense="adversarial")
@@ -54,15 +43,17 @@ def _canonical(settings: Settings, data: Splits) -> Settings:
 
 
 def _name(settings: Settings, keys: tuple[str, ...]) -> str:
-    parts = [str(settings.defense)]
+    parts = [settings.defense]
+    if settings.norm != "linf":
+        parts.append(settings.norm)
     for key in dict.fromkeys([*_ALWAYS_NAMED, *sorted(keys)]):
         value = getattr(settings, key)
-        if key == "defense" or key in _UNUSED[settings.defense]:
+        if key in ("defense", "norm") or key in _unused(settings):
             continue
         if isinstance(value, tuple):
             value = "_".join(map(str, value))
-        elif isinstance(value, float) or key in ("eps", "step_size"):
-            value = f"{value * (255 if key in ('eps', 'step_size') else 1):g}"
+        elif isinstance(value, float) or key in RADII:
+            value = f"{value * (255 if key in RADII and settings.norm == 'linf' else 1):g}"
         parts.append(
             f"{_ALWAYS_NAMED.get(key, key)}{'_' * str(value)[:1].isalpha()}{value}".lower()
         )

@@ -88,7 +88,7 @@ class Loop:
         self._tell(epoch, position.loss_sum / start if start else None)
         if start == 0:
             seed_generators(device, self.settings.seed, epoch, 1)
-            self.step.defense.before_epoch(epoch)
+            self.step.criterion.start_epoch(epoch)
         self.step.model.train()
         # Reading a loss makes the host wait for a GPU, which then waits for the host.
         window = 1 if device.type == "cpu" else _STEPS_PER_WAIT

@@ -1,13 +1,13 @@
 """Finding out, before any long work, whether a model trains and how fast it may."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from sat_ext.accelerator import has_fast_bfloat16
-from sat_ext.tasks.logits import fit_to_labels, logits_of
+from sat_ext.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def autocast(device: torch.device, bf16: bool) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False)
 
 
-def probe(model: nn.Module, x: Tensor, y: Tensor, classes: int, precision: str) -> Mode:
+def probe(model: nn.Module, x: Tensor, y: Tensor, classes: int, precision: str, task: Task) -> Mode:
     """The fastest mode in which a copy of `model` gets through a pass over the images `x`."""
     trained = [p for p in model.parameters() if p.requires_grad]
     if not trained or any(p.dtype != torch.float32 for p in trained):
@@ -39,13 +39,9 @@ def probe(model: nn.Module, x: Tensor, y: Tensor, classes: int, precision: str) 
     for bf16 in precisions:
         for layout in layouts:
             try:
-                mode, found = _try(copy.deepcopy(model), x, y, bf16, layout)
+                return _try(copy.deepcopy(model), x, y, classes, task, Mode(bf16, layout))
             except (RuntimeError, TypeError, AssertionError) as error:
                 failure = error
-                continue
-            if found < classes:
-                raise ValueError(f"the data has {classes} classes, but the model only {found}")
-            return mode
     reason = str(failure).strip().partition("\n")[0]
     raise ValueError(f"the model fails on images of {list(x.shape[1:])}: {reason}") from failure
 
@@ -63,14 +59,14 @@ def lay_out(model: nn.Module, layout: torch.memory_format) -> None:
             parameter.data = parameter.data.to(memory_format=layout, copy=True)
 
 
-def _try(
-    model: nn.Module, x: Tensor, y: Tensor, bf16: bool, layout: torch.memory_format
-) -> tuple[Mode, int]:
-    lay_out(model.train(), layout)
+def _try(model: nn.Module, x: Tensor, y: Tensor, classes: int, task: Task, mode: Mode) -> Mode:
+    lay_out(model.train(), mode.layout)
     model.zero_grad()
-    with torch.enable_grad(), autocast(x.device, bf16):
-        logits = logits_of(model(x.clone(memory_format=layout)))
-        total = fit_to_labels(logits, y.shape[1:]).sum()
+    with torch.enable_grad(), autocast(x.device, mode.bf16):
+        output = task.read(model(x.clone(memory_format=mode.layout)))
+        if (found := task.classes(output) or classes) < classes:
+            raise ValueError(f"the data has {classes} classes, but the model only {found}")
+        total = task.loss(output, y).sum()
     total.backward()
     unused = any(p.requires_grad and p.grad is None for p in model.parameters())
-    return Mode(bf16, layout, unused), logits.shape[1]
+    return replace(mode, unused_parameters=unused)

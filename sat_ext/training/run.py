@@ -19,8 +19,8 @@ from sat_ext.records.results import RESULTS_FILE, Entry, Run
 from sat_ext.registry import NORMS
 from sat_ext.runtime import ranks
 from sat_ext.runtime.model import unwrap
+from sat_ext.tasks import Task, as_task
 from sat_ext.training.checkpoint import Position, RunFolder, identify
-from sat_ext.training.defenses import DEFENSES
 from sat_ext.training.loop import Loop, Progress
 from sat_ext.training.probe import lay_out, probe
 from sat_ext.training.settings import Settings
@@ -127,7 +127,11 @@ def _finished_entry(folder: RunFolder | None) -> Entry | None:
 
 
 def prepare_step(
-    model: nn.Module, data: Splits, settings: Settings, device: torch.device
+    model: nn.Module,
+    data: Splits,
+    settings: Settings,
+    device: torch.device,
+    task: Task | None = None,
 ) -> tuple[Step, Loader]:
     """The step and the batches of a run, from resolved settings."""
     loader = Loader(
@@ -139,10 +143,10 @@ def prepare_step(
         rank=ranks.rank(),
         world=ranks.world_size(),
     )
-    defense = DEFENSES[settings.defense](model, data, settings, device)
     x, y = (torch.stack([part, part]).to(device) for part in data.train[0])
-    mode = probe(model, x, y, data.classes, settings.precision)
-    return Step(model, defense, settings, mode), loader
+    task = as_task(task, None, model)
+    mode = probe(model, x, y, data.classes, settings.precision, task)
+    return Step(model, data, settings, mode, task), loader
 
 
 @contextmanager

@@ -4,7 +4,7 @@ The command line builds its options from these fields, so only their use imports
 """
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import cache
 from itertools import pairwise
 from typing import Any, Literal
@@ -16,22 +16,6 @@ DEFENSE_SETTINGS = (
     *("norm", "eps", "sharedness", "sigma", "beta", "steps", "step_size"),
     *("pool_size", "pool_images", "pool_epochs", "pool_passes"),
 )
-# The supplement's A.3 for the two baselines; Shafahi et al. perturb every image.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "none": {"eps": 0.0, "sigma": 0.0},
-    "shared": {"eps": 14 / 255, "sigma": 0.7},
-    "adversarial": {"eps": 4 / 255, "sigma": 0.7, "sharedness": 1},
-    "warm": {"eps": 44 / 255, "sigma": 0.375, "steps": 1},
-    "fixed-pool": {
-        **{"eps": 10 / 255, "sigma": 0.5, "epochs": 25},
-        **{"pool_size": 10, "pool_images": 10_000, "pool_epochs": 5},
-    },
-    "fictitious-play": {
-        **{"eps": 10 / 255, "sigma": 0.25, "epochs": 45},
-        **{"pool_size": 1, "pool_epochs": 1},
-    },
-    "free": {"eps": 8 / 255, "sigma": 1.0},
-}
 _PEAK_RATES = {"sgd": (0.15, 0.03), "adam": (2e-3, 2e-4)}  # From scratch, and fine-tuning.
 _RISING_SHARE = 0.2
 
@@ -110,26 +94,35 @@ class Settings:
         fine_tune = trained if self.fine_tune is None else self.fine_tune
         batch_size = self.batch_size or (8 if dense else 128)
         peak = _PEAK_RATES[self.optimizer][fine_tune]
-        heap = {"shared": min(64, batch_size), "warm": max(batch_size // 8, 1)}
+        kind = DEFENSES[self.defense]
         defaults = {
             "fine_tune": fine_tune,
             "batch_size": batch_size,
             "epochs": 14 if fine_tune else 24,
             "lr": peak * min(1.0, math.sqrt(batch_size / 128)),
-            "sharedness": heap.get(self.defense),
             "steps": 4,
             "shift": shift,
             "flip": flip,
-        } | _DEFAULTS[self.defense]
-        open_: Any = {k: v for k, v in defaults.items() if getattr(self, k) is None}
+        } | kind.defaults(batch_size)
+        if defaults.get("sharedness"):
+            defaults["sharedness"] = min(defaults["sharedness"], batch_size)
+        given = {name: value for name, value in vars(self).items() if value is not None}
         if self.defense == "none":
-            open_ |= _DEFAULTS["none"]
-        filled = replace(self, **open_)
-        if filled.defense in heap and (filled.sharedness or 1) > batch_size:
+            given |= {"eps": 0.0, "sigma": 0.0}
+        if dense and not kind.segments:
+            raise ValueError(f"the {self.defense} defense is for classification only")
+        if self.norm != "linf" and "eps" not in given:
+            raise ValueError(f"give eps: the default radius is for linf, not for {self.norm}")
+        if "sharedness" in self.used() and (self.sharedness or 1) > batch_size:
             raise ValueError(
-                f"sharedness {filled.sharedness} is more than a batch of {batch_size} images holds"
+                f"sharedness {self.sharedness} is more than a batch of {batch_size} images holds"
             )
-        return filled
+        return Settings(**{name: defaults.get(name) for name in vars(self)} | given)
+
+    def used(self) -> list[str]:
+        """Those of `DEFENSE_SETTINGS` that this defense reads: the ones its constructor names."""
+        named = DEFENSES[self.defense].named()
+        return [name for name in DEFENSE_SETTINGS if name.replace("norm", "eps") in named]
 
     @property
     def round_epochs(self) -> int | None:

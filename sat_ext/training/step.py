@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sat_ext.accelerator import Execution, Tensors, TrainingGraph
+from sat_ext.data import Splits
+from sat_ext.defenses import Criterion
+from sat_ext.registry import DEFENSES, NORMS
 from sat_ext.runtime import ranks
-from sat_ext.training.defenses import Defense
-from sat_ext.training.loss import MixedLoss
+from sat_ext.tasks import Task
 from sat_ext.training.probe import Mode, autocast, lay_out
 from sat_ext.training.settings import Settings
 
@@ -22,31 +24,26 @@ class Step:
     On one GPU all of it replays as one graph, unless that would skip Python that has an effect.
     """
 
-    def __init__(self, model: nn.Module, defense: Defense, settings: Settings, mode: Mode) -> None:
+    def __init__(
+        self, model: nn.Module, data: Splits, settings: Settings, mode: Mode, task: Task
+    ) -> None:
         lay_out(model, mode.layout)
-        self.model, self.defense, self.mode = model, defense, mode
+        self.model, self.mode = model, mode
         self._parameters = {k: p for k, p in model.named_parameters() if p.requires_grad}
-        self._lr = torch.zeros((), device=defense.device)
+        self._lr = torch.zeros((), device=next(model.parameters()).device)
         self._optimizer = _optimizer(list(self._parameters.values()), self._lr, settings)
         spread = ranks.world_size() > 1
         if spread:
             model = DistributedDataParallel(model, find_unused_parameters=mode.unused_parameters)
-        self._loss = MixedLoss(
-            model,
-            defense.perturb,
-            defense.sigma,
-            label_smoothing=settings.label_smoothing,
-            across_ranks=True,
-        )
+        self.criterion = _criterion(model, data, settings, task).to(self._lr.device)
         # Through a proxy, so that the graph's memory is freed with this object and not at some
         # later collection.
         proxy: Any = weakref.proxy(self)
-        self.graph = TrainingGraph(
-            partial(Step._update, proxy), partial(Step._changed_by_a_pass, proxy), self.model
-        )
+        update, changed = partial(Step._update, proxy), partial(Step._changed_by_a_pass, proxy)
+        self.graph = TrainingGraph(update, changed, self.model, self.criterion)
         obstacles = {
             "fast=False": not settings.fast,
-            "graphs need a CUDA device": defense.device.type != "cuda",
+            "graphs need a CUDA device": not self._lr.is_cuda,
             "several ranks train together": spread,
         }
         self._obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
@@ -65,10 +62,9 @@ class Step:
 
     def _update(self, x: Tensor, y: Tensor) -> Tensors:
         with torch.enable_grad(), autocast(x.device, self.mode.bf16):
-            loss = self._loss(x.clone(memory_format=self.mode.layout), y)
+            loss = self.criterion(x.clone(memory_format=self.mode.layout), y)
         self._optimizer.zero_grad()
         loss.backward()
-        self.defense.after_backward()
         self._optimizer.step()
         if ranks.world_size() > 1:
             _share_buffers(self.model)
@@ -76,7 +72,7 @@ class Step:
 
     def _changed_by_a_pass(self) -> list[Tensor]:
         """What a step may have changed when memory runs out. The optimiser comes after that."""
-        return [*self.model.buffers(), *self.defense.state.values()]
+        return [*self.model.buffers(), *self.criterion.buffers()]
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors of the model, the optimiser and the defense."""
@@ -84,7 +80,7 @@ class Step:
         for name, parameter in self._parameters.items():
             for key, value in self._optimizer.state.get(parameter, {}).items():
                 state[f"optimizer/{name}/{key}"] = value
-        return state | {f"defense/{key}": value for key, value in self.defense.state.items()}
+        return state | {f"defense/{key}": value for key, value in self.criterion.named_buffers()}
 
     def restore(self, saved: dict[str, Tensor]) -> None:
         """Take up a `state`, before the first step."""
@@ -95,8 +91,21 @@ class Step:
                 # The fused optimisers need the parameter's layout, which a file does not keep.
                 like = value.to(parameter.device) if key == "step" else parameter
                 self._optimizer.state[parameter][key] = torch.empty_like(like)
+        own = {k.removeprefix("defense/"): v for k, v in saved.items() if k.startswith("defense/")}
+        self.criterion.load_state_dict(own, strict=False)  # This gives its buffers their shapes.
         for path, live in self.state().items():
             live.copy_(saved[path])
+
+
+def _criterion(model: nn.Module, data: Splits, settings: Settings, task: Task) -> Criterion:
+    """A defense gets the settings that its constructor names, and `data` or `classes` likewise."""
+    kind = DEFENSES[settings.defense]
+    offered = vars(settings) | {"data": data.train, "classes": data.classes}
+    options = {name: offered[name] for name in kind.named() if name in offered}
+    if "eps" in options:
+        options["threat"] = NORMS[settings.norm](options.pop("eps"))
+    common = {"label_smoothing": settings.label_smoothing, "fast": settings.fast}
+    return kind(model, task=task, across_ranks=True, **options | common)
 
 
 def _optimizer(

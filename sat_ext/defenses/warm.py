@@ -1,0 +1,106 @@
+"""Our own defense: a pool of lasting, targeted perturbations on a share of each batch."""
+
+import math
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from sat_ext.attacks.pgd import Pgd, PgdSettings, Steps
+from sat_ext.defenses.criterion import Criterion, require_counts
+from sat_ext.runtime import ranks
+from sat_ext.tasks import Classification
+from sat_ext.threats import Ball
+
+# A model that sees one large radius alone learns to tell those images apart, and stays open below.
+_LEAST_RADIUS = 0.35
+# Steps along one heap's gradient alone leave noise, and miss the drawings that a long attack finds.
+_MOMENTUM = 0.7
+
+
+class WarmAdversarialLoss(Criterion):
+    """`criterion(x, y).backward()` in place of `cross_entropy(model(x), y).backward()`.
+
+    A few perturbations of the pool at a time get a random radius, and a step towards their target
+    class on the heap that they then perturb. The model sees each image once.
+
+    Args:
+        eps: About the radius that the model should withstand, in pixel units.
+        sharedness: How many images share a perturbation; an eighth of the batch by default.
+        sigma: The share of the batch that is perturbed, rounded to whole heaps.
+        steps, step_size: How far a perturbation moves when it is drawn; by default `eps / 2` once.
+        pool_size: How many perturbations are kept; two for each class by default.
+        classes: How many of the model's classes, from the first, are aimed at; all by default.
+        **options: Those of `Criterion`, such as `threat`, `mean` and `std`.
+    """
+
+    recipe: ClassVar = {"eps": 44 / 255}
+
+    def __init__(
+        self,
+        model: nn.Module,
+        eps: float | None = None,
+        sharedness: int | None = None,
+        sigma: float = 0.375,
+        *,
+        steps: int = 1,
+        step_size: float | None = None,
+        pool_size: int | None = None,
+        classes: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, eps, sigma, **options)
+        require_counts(sharedness=sharedness, steps=steps, pool_size=pool_size, classes=classes)
+        if not isinstance(self.task, Classification):
+            raise TypeError("warm aims its perturbations at classes, which this task does not have")
+        if step_size is not None:
+            self.threat.sized(step_size).check(self.space, None, "step_size")
+        self.sharedness, self.steps, self.step_size = sharedness, steps, step_size
+        self.pool_size, self.classes = pool_size, classes
+        self.pool, self.momentum = nn.Buffer(torch.empty(0)), nn.Buffer(torch.empty(0))
+        self._pgd = Pgd(model, replace(self.task, targeted=True), self.fast)
+
+    @classmethod
+    def defaults(cls, batch_size: int) -> dict[str, Any]:
+        return super().defaults(batch_size) | {"sharedness": max(batch_size // 8, 1)}
+
+    @property
+    def shares(self) -> tuple[float, float]:
+        return (0.0, 1.0) if self.sigma else (1.0, 0.0)  # `perturb` returns the mixture itself.
+
+    def perturb(self, x: Tensor, y: Tensor, ball: Ball) -> Tensor:
+        self.classes = self.classes or self.infer(x[:2]).shape[1]
+        # Every heap spans all ranks, so their pools stay equal.
+        sharedness = self.sharedness or max(len(x) * self.world // 8, 1)
+        part = min(math.ceil(sharedness / self.world), len(x))
+        heaps = min(max(round(self.sigma * len(x) / part), 1), len(x) // part)
+        size = len(self.pool) or self.pool_size or max(2 * self.classes, heaps)
+        if heaps > size and not len(self.pool):
+            raise ValueError(f"pool_size {size} is too small for {heaps} heaps a batch")
+        heaps = min(heaps, size)  # A ragged last batch may fall into more and smaller heaps.
+        pool, momentum = (self.recall(name, size, x) for name in ("pool", "momentum"))
+
+        rows = self.broadcast(torch.rand(size, device=x.device).topk(heaps).indices)
+        scale = pool.new_empty(heaps, *[1] * (x.ndim - 1)).uniform_(_LEAST_RADIUS, 1)
+        scale = self.broadcast(scale)
+        ball = ball.with_radius(scale * ball.radius)
+        step = self.threat.eps / 2 if self.step_size is None else self.step_size
+        sizes = (scale * step).expand(self.steps, *scale.shape)
+        shape = y.shape[1 + y.is_floating_point() :]
+        targets = (rows * self.classes // size).view(-1, 1, *[1] * len(shape))
+        reduce = ranks.sum_over_ranks if self.world > 1 else None
+        delta, total = self._pgd(
+            PgdSettings(self._pgd.task.objective(), part, follows_sum=True, reduce=reduce),
+            ball,
+            Steps(sizes, pool.new_full((self.steps,), _MOMENTUM)),
+            pool[rows] * scale,
+            x[: heaps * part],
+            (targets.expand(-1, part, *shape).flatten(0, 1),),
+            momentum[rows],
+        )
+        self.on_backward(lambda: pool.index_copy_(0, rows, delta / scale))
+        self.on_backward(lambda: momentum.index_copy_(0, rows, total))
+        mixed = x.clone()
+        mixed[: heaps * part] = ball.apply(x[: heaps * part], delta, part)
+        return mixed
