@@ -70,3 +70,45 @@ def test_is_a_torchvision_transform():
     image, label = transforms.Compose([*floats, uap])(picture, 3)
     torch.testing.assert_close(image, (pixels / 255 + uap.delta).clamp(0, 1))
     assert label == 3
+
+
+def test_the_file_does_not_tell_which_images_were_used(tmp_path):
+    made(fitted_on=torch.tensor([0x1122334455667788])).save(tmp_path / "uap.pt")
+    assert bytes.fromhex("8877665544332211") not in (tmp_path / "uap.pt").read_bytes()
+    assert Perturbation.load(tmp_path / "uap.pt").fitted_on.tolist() == [0x1122334455667788]
+    (tmp_path / "uap.pt.fitted_on.safetensors").unlink()
+    alone = Perturbation.load(tmp_path / "uap.pt")
+    assert alone.fitted_on is None and "not known which images" in alone.notes[0]
+
+
+def test_it_cannot_claim_a_smaller_radius_than_it_has():
+    with pytest.raises(ValueError, match=r"size 0\.5, which is more than eps=0\.1"):
+        Perturbation(torch.full((1, 2, 2), -0.5), 0.1)
+    assert Perturbation(torch.full((1, 2, 2), -0.5)).threat == Linf(0.5)
+
+
+@pytest.mark.parametrize("scale", [1, 255])
+@pytest.mark.parametrize("layout", [lambda d: d, lambda d: d[None], lambda d: d.permute(1, 2, 0)])
+def test_a_published_array_has_the_radius_that_it_has(tmp_path, scale, layout):
+    delta = made(10 / 255).delta
+    np.save(tmp_path / "uap.npy", layout(delta * scale).numpy())
+    torch.save(layout(delta * scale), tmp_path / "uap.pth")
+    for name in ("uap.npy", "uap.pth"):
+        uap = Perturbation.load(tmp_path / name)
+        torch.testing.assert_close(uap.delta, delta)
+        assert uap.eps == pytest.approx(10 / 255)
+
+
+@pytest.mark.parametrize(
+    ("contents", "words"),
+    [
+        (made().delta / torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1), "multiply it by"),
+        (torch.zeros(5, 3, 6, 6), r"shape \[5, 3, 6, 6\]"),
+        ({"weight": torch.zeros(1)}, "holds a dict"),
+        (torch.nn.ReLU(), "no plain array"),
+    ],
+)
+def test_a_published_file_with_no_one_reading_is_refused(tmp_path, contents, words):
+    torch.save(contents, tmp_path / "uap.pth")
+    with pytest.raises(ValueError, match=words):
+        Perturbation.load(tmp_path / "uap.pth")

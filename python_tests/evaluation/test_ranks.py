@@ -21,7 +21,8 @@ def worker():
     uap = universal_attack(model, (x, y), 0.1, budget=100, **together)
     assert torch.equal(*values_of_all(uap.delta))
     assert len(uap.fitted_on) == len(x)
-    assert evaluate(model, (x, y), uap, across_ranks=True) == evaluate(model, (x, y), uap)
+    test = x.flip(1), y
+    assert evaluate(model, test, uap, across_ranks=True) == evaluate(model, test, uap)
 
     # Shifted by one, so that no rank scores an image that it fits on itself.
     with pytest.raises(ValueError, match="20 of 20 test images"):

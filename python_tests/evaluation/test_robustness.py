@@ -121,8 +121,7 @@ def test_a_rate_that_is_out_of_reach_has_no_radius():
 
 
 def test_a_rate_that_is_already_met_says_so():
-    model, fit, (x, y), _ = halfspace()
-    result = universal_robustness(model, fit, (x, y + 1))
+    result = universal_robustness(*fashion(), rate=0.05)
     assert result.eps == 0 and "no perturbation" in result.notes[0] and not result.curve
 
 

@@ -74,7 +74,7 @@ def test_one_logit_is_two_classes(device, shape, dtype):
 
 def test_one_probability_is_not_taken_for_a_logit():
     model, fit, test, _ = halfspace(40)
-    model = Then(model, lambda z: (z[:, 1:] + 1).sigmoid())
+    model = Then(model, lambda z: (20 * z[:, 1:]).sigmoid())
     for call in (lambda: evaluate(model, test), lambda: universal_robustness(model, fit, test)):
         with pytest.raises(ValueError, match="sigmoid"):
             call()

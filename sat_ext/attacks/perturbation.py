@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,15 @@ import torch
 from torch import Tensor
 
 from sat_ext.accelerator import Execution
-from sat_ext.records.tensors import TensorFormat
+from sat_ext.attacks.published import read_published
+from sat_ext.records.tensors import TensorFormat, checksum
 from sat_ext.registry import NORMS
 from sat_ext.runtime.pixels import PixelSpace, delta_dtype
 from sat_ext.threats import Linf, Threat
 
 _FORMAT = TensorFormat("perturbation", migrations=[lambda facts: facts | {"norm": "linf"}])
+_DIGESTS = TensorFormat("digests")
+_UNKNOWN_ORIGIN = "It is not known which images it was fitted on, so none could be left out."
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,17 +106,32 @@ class Perturbation:
         return replace(self, delta=self.delta * scale, eps=self.eps * scale, space=space)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As safetensors. A crash leaves an earlier file at `path` as it was."""
+        """As safetensors. A crash leaves an earlier file at `path` as it was.
+
+        `fitted_on` goes into a file beside it, so that publishing this one gives away no image.
+        """
         names = ("eps", "method", "scores", "reliable", "notes", "evaluations")
         facts = {name: getattr(self, name) for name in names}
         facts |= {"space": asdict(self.space), "norm": self.threat.unit.norm}
         tensors = self._tensors() | ({} if self.threat.mask is None else {"mask": self.threat.mask})
+        if (digests := tensors.pop("fitted_on", None)) is not None:
+            _DIGESTS.write(_digests_file(path), {"digests": digests}, {})
+            facts["digests"] = checksum([digests])
         _FORMAT.write(path, tensors, facts)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Perturbation":
-        """Read a saved one onto the CPU."""
+        """Read a saved one onto the CPU, or a published `.npy` or `.pth` of its pixels alone."""
+        if Path(path).suffix.lower() in (".npy", ".pth", ".pt") and not _is_safetensors(path):
+            return cls(read_published(Path(path)), method="published", notes=(_UNKNOWN_ORIGIN,))
         tensors, facts = _FORMAT.read(path)
+        if (expected := facts.pop("digests", None)) is not None:
+            beside = _digests_file(path)
+            digests = _DIGESTS.read(beside)[0]["digests"] if beside.exists() else None
+            if digests is not None and checksum([digests]) == expected:
+                tensors["fitted_on"] = digests
+            else:
+                facts["notes"] = list(dict.fromkeys([*facts["notes"], _UNKNOWN_ORIGIN]))
         facts |= {"space": PixelSpace.of(**facts["space"]), "notes": tuple(facts["notes"])}
         threat = NORMS.find(facts.pop("norm"))(facts["eps"], tensors.pop("mask", None))
         return cls(**tensors, **facts, threat=threat)
@@ -136,3 +155,15 @@ class Perturbation:
         pixels = np.array(picture.convert("L" if len(self.delta) == 1 else "RGB"))
         perturbed = self(torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1))
         return Image.fromarray(perturbed.permute(1, 2, 0).squeeze(2).numpy())
+
+
+def _digests_file(path: str | os.PathLike[str]) -> Path:
+    return Path(path).with_name(
+        f"{Path(path).name.removesuffix('.safetensors')}.fitted_on.safetensors"
+    )
+
+
+def _is_safetensors(path: str | os.PathLike[str]) -> bool:
+    """`save` writes safetensors under any name. Their JSON header begins at the ninth byte."""
+    with open(path, "rb") as file:
+        return file.read(10)[8:] == b'{"'

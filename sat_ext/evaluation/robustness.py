@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from sat_ext.attacks import Hints, Method, Perturbation, Problem
 from sat_ext.attacks.method import as_method
@@ -14,8 +15,8 @@ from sat_ext.attacks.universal import NO_GRADIENT, NOISE_WINS, as_perturbation
 from sat_ext.data.digests import digests
 from sat_ext.data.sources import Data, Source
 from sat_ext.evaluation import search
-from sat_ext.evaluation.scores import Scores
-from sat_ext.evaluation.scoring import Scorer
+from sat_ext.evaluation.scores import Scores, require_above_chance
+from sat_ext.evaluation.scoring import RANDOM, Scorer
 from sat_ext.registry import NORMS
 from sat_ext.runtime.model import unwrap
 from sat_ext.runtime.pixels import PixelSpace, Statistic
@@ -24,6 +25,7 @@ from sat_ext.threats import Threat
 
 _IDLE_ELEMENTS = 1 << 18
 _STREAMED_BATCHES = 16
+_WHOLE_SAMPLERS = ("SequentialSampler", "RandomSampler")
 _NO_TEST_LABELS = "The test data has no labels, so success is a changed prediction, not an error."
 
 
@@ -77,6 +79,7 @@ def universal_robustness(
     ignore_index: int | None = None,
     across_ranks: bool = False,
     fast: bool = True,
+    allow_chance: bool = False,
     progress: Callable[[Trial], None] | None = None,
 ) -> Robustness:
     """Search for the smallest radius at which a universal perturbation succeeds at `rate`.
@@ -90,6 +93,8 @@ def universal_robustness(
         rate: The success to reach; by default the task's `goal`: 0.75, or 0.95 for dense labels.
         norm: `linf` or `l2`, or a subclass of `Threat`.
         budget: The input gradients for each radius.
+        allow_chance: Measure a model whose clean accuracy is that of guessing. By default that is
+            an error, since it mostly means that the model or the data was loaded wrongly.
         progress: Called after each radius.
 
     The other arguments are those of `universal_attack`.
@@ -105,9 +110,9 @@ def universal_robustness(
     method.check(problem)
     scorer = Scorer(model, test_data, task, space, across_ranks)
     scorer.source.keep()
-    _require_apart(problem, scorer.source)
+    _require_apart(problem, scorer.source, same=_same_images(fit_data, test_data))
     trials = _Trials(problem, method, scorer, rate or problem.task.goal, progress)
-    return trials.conclude()
+    return trials.conclude(allow_chance)
 
 
 class _Trials:
@@ -124,10 +129,12 @@ class _Trials:
         self.tried: list[Trial] = []
         self._unit_deltas: dict[float, Tensor] = {}
 
-    def conclude(self) -> Robustness:
+    def conclude(self, allow_chance: bool) -> Robustness:
         problem = self.problem
         span = problem.threat.largest(problem.space, problem.sample.shape[1:])
         clean = self._score(problem.ball.zeros(), 0.0, self.method.name)
+        if not allow_chance:
+            require_above_chance(clean.scores)
         if self._succeeds(clean):
             met = f"The rate of {self.rate:.0%} is met with no perturbation at all."
             return self._result(clean, clean, clean, None, met)
@@ -211,6 +218,7 @@ class _Trials:
         unsaid = self.problem.target is None and not self.problem.batches.predicts_labels
         if unsaid and not self.scorer.source.labelled:
             notes += (_NO_TEST_LABELS,)
+        notes += (RANDOM,) * bool(self.scorer.draws.noticed)
         perturbation = replace(
             best.perturbation,
             reliable=doubt is None,
@@ -238,19 +246,30 @@ def _depth(problem: Problem, method: Method) -> int:
     return 2 if method.many_radii and small and not problem.sample.is_cpu else 1
 
 
-def _require_apart(problem: Problem, test: Source) -> None:
-    """Refuse test data that is largely fitting data. Real data sets do hold a few duplicates."""
+def _same_images(fit_data: Data, test_data: Data) -> bool:
+    """Random transforms would hide from any digest that two loaders read the same images."""
+    if not (isinstance(fit_data, DataLoader) and isinstance(test_data, DataLoader)):
+        return fit_data is test_data
+    whole = (type(data.sampler).__name__ in _WHOLE_SAMPLERS for data in (fit_data, test_data))
+    return fit_data is test_data or (fit_data.dataset is test_data.dataset and all(whole))
 
-    def known(source: Source) -> Tensor:
-        batches = islice(source.batches(), _STREAMED_BATCHES if source.count is None else None)
-        own = torch.cat([digests(x, problem.space) for x, _ in batches]).cpu()
+
+def _require_apart(problem: Problem, test: Source, same: bool) -> None:
+    """Refuse test data that is largely fitting data, before any work is spent on it.
+
+    Fewer repeats, as real data sets have, are left out of each score once they have been fitted on.
+    """
+
+    def known(source: Source, batches: int | None) -> Tensor:
+        own = [digests(x, problem.space) for x, _ in islice(source.batches(), batches)]
         # An image may be fitted on one rank and scored on another.
-        return problem.ranks.gather(own)
+        return problem.ranks.gather(torch.cat(own).cpu())
 
     problem.space.check_images(test.example)
-    seen, tested = known(problem.batches.source), known(test)
-    repeated = int(torch.isin(tested, seen).sum())
-    if repeated > len(tested) / 10:
+    fit = problem.batches.source
+    seen, tested = known(fit, None if fit.count else _STREAMED_BATCHES), known(test, None)
+    repeated = len(tested) if same else int(torch.isin(tested, seen).sum())
+    if repeated > (len(tested) if fit.count else min(len(tested), len(seen))) / 10:
         raise ValueError(
             f"{repeated} of {len(tested)} test images are also in the fitting data: a universal "
             "perturbation must be scored on images that it was not fitted to"

@@ -13,6 +13,7 @@ from sat_ext.tasks import Task
 from sat_ext.tasks.task import per_image
 
 _Z95 = 1.959964
+_FEWEST_TO_JUDGE = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,8 @@ class Scores:
     """Fractions of the images, or of the pixels that are not void. None where it does not apply."""
 
     images: int
+    left_out: int = field(default=0, repr=False)
+    """Further images, which do not count because the perturbation was fitted on them."""
     accuracy: float | None = None
     clean_accuracy: float | None = None
     fooling_rate: float | None
@@ -53,6 +56,23 @@ class Scores:
         return fields | {"error_rate": self.error_rate, "entropy": self.entropy}
 
 
+def require_above_chance(scores: Scores) -> None:
+    """Refuse a model that is evidently no better than guessing, which any attack would "fool"."""
+    accuracy, chance = scores.clean_accuracy, scores.chance_accuracy
+    if accuracy is None or chance is None or scores.images < _FEWEST_TO_JUDGE:
+        return
+    spread = 2 * math.sqrt(max(p * (1 - p) for p in (accuracy, chance)) / scores.images)
+    # Both must hold: guessing explains the accuracy, and a useful model would not score so low.
+    guessing = chance + min(chance / 2, (1 - chance) / 20) + spread
+    if accuracy <= guessing and accuracy + spread < chance + (1 - chance) * 0.3:
+        raise ValueError(
+            f"the model's clean accuracy is {accuracy:.1%}, where guessing gives {chance:.1%}, so "
+            "there is no robustness to measure. The usual causes are weights that were not loaded "
+            "(--weights), missing normalisation (--mean, --std), another image size, and classes "
+            "in another order than the model's"
+        )
+
+
 class Tally:
     """Sums over batches, from which all the scores follow. They stay on the device."""
 
@@ -71,20 +91,25 @@ class Tally:
         columns = torch.stack([part.to(wide) for part in (successes, counts, counts > 0)])
         # The products of the three with each other give the rate and its variance.
         parts = (
-            kept.sum(),
+            torch.stack([kept, ~kept]).sum(1),
             (columns[:, None] * columns).sum(2),
             self.task.tally(output, clean, y, kept),
         )
         self._sums = [total + part for total, part in zip(self._sums, parts, strict=True)]
 
     def scores(self, ranks: Ranks) -> Scores:
-        (images,), moments, tally = to_lists(*map(ranks.sum, self._sums))
+        (images, left_out), moments, tally = to_lists(*map(ranks.sum, self._sums))
+        if not images:
+            raise ValueError(
+                "the perturbation was fitted on every one of these images: score it on others"
+            )
         if moments[-1] == 0:
             raise ValueError("every label is void, so there is nothing to score")
         rate, interval = _rate(moments)
         own = {"fooling_rate": None if self.labelled or self.target is not None else rate}
         return Scores(
             images=int(images),
+            left_out=int(left_out),
             target_rate=None if self.target is None else rate,
             success_rate=rate,
             interval=interval,

@@ -88,6 +88,7 @@ class Classification(Task):
                 f"for images of {list(x.shape)} the model returns {list(output.shape)}, which are "
                 f"no class logits: {OTHER_TASK}"
             )
+        reading.refuse_probability(output)
         if type(self) is Classification and output.shape[2:].numel() > 1:
             return Segmentation(**vars(self))
         return self

@@ -61,6 +61,18 @@ def _part(output: Any, choice: int | str | None) -> Any:
     return parts[keys[0]]
 
 
+def refuse_probability(logits: Tensor) -> None:
+    """A model's one output, read as a logit, would always mean class 1 if it is a probability."""
+    if logits.shape[1] == 2 and logits[:, 1].numel() >= 8:
+        other, low, high = torch.stack([logits[:, 0].abs().max(), *logits[:, 1].aminmax()]).tolist()
+        # An untrained model's logits may lie in [0, 1] too, but close together and off the ends.
+        if other == 0 <= low <= high <= 1 and (high - low > 0.2 or high < 1e-3 or low > 0.99):
+            raise ValueError(
+                "the model's one output lies in [0, 1], so it looks like a probability: "
+                "return the logit, from before the sigmoid"
+            )
+
+
 def fit_to_labels(logits: Tensor, size: Sequence[int]) -> Tensor:
     """Resize dense logits to `size`, the shape of one image's label."""
     if logits.shape[2:] == tuple(size):
