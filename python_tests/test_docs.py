@@ -6,6 +6,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 from .toys import fashion
 
@@ -13,29 +14,59 @@ ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 
 
-def run(page, containing=""):
-    """The names that a page's Python blocks leave behind."""
+def blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+def run(*code):
+    """The names that some of a page's Python blocks leave behind."""
     model, fit, test = fashion()
     model = copy.deepcopy(model)
     names = {"model": model, "x": fit[0][:64], "y": fit[1][:64], "fit_data": fit, "test_data": test}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
-        if containing in block:
-            exec(block, names)
+    for block in code:
+        exec(block, names)
     return names
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def assert_fooled_far_more_than_by_noise(names):
+    model, (x, y), uap = names["model"].eval(), names["test_data"], names["uap"]
+    noise = uap.eps * torch.randn_like(uap.delta).sign()
+    attacked, control = (
+        (model((x + delta).clamp(0, 1)).argmax(1) != y).float().mean()
+        for delta in (uap.delta, noise)
+    )
+    assert attacked > control + 0.1
+    if names["scores"].accuracy is not None:
+        assert names["scores"].error_rate == pytest.approx(attacked.item())
+
+
+def test_the_readme_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = run(page)
+    names = run(*blocks("README.md"))
     assert all(parameter.grad.any() for parameter in names["model"].parameters())
-    assert names["scores"].error_rate > 1 - names["scores"].clean_accuracy
+    assert_fooled_far_more_than_by_noise(names)
 
 
-@pytest.mark.parametrize("page", ["docs/migrating.md", "docs/architecture.md"])
-def test_the_guides_attack_fools_the_model(page):
-    names = run(page, "sat_ext")  # The other blocks are for libraries that we do not depend on.
-    assert names["scores"].accuracy < names["scores"].clean_accuracy - 0.1
+def test_the_api_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, *rest = blocks("docs/api.md")
+    assert_fooled_far_more_than_by_noise(run(first))
+    names = run("import sat_ext", *rest)
+    assert 2.9 < names["uap"].delta.norm() <= 3.0001 and names["result"].eps < 4
+
+
+# The other blocks of the first page are for libraries that we do not depend on.
+@pytest.mark.parametrize(
+    "block",
+    [
+        pytest.param(block, id=f"{page}-{number}")
+        for page in ("docs/migrating.md", "docs/architecture.md")
+        for number, block in enumerate(blocks(page))
+        if "sat_ext.evaluate" in block
+    ],
+)
+def test_a_guides_attack_fools_the_model(block):
+    assert_fooled_far_more_than_by_noise(run(block))
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -54,24 +54,28 @@ def test_a_batch_adds_the_projections_onto_its_nearest_boundaries(linear, count,
 def test_it_stops_at_the_rate_or_the_budget(linear):
     model, x = linear
     delta, reached = fit(model, x, 0.05, rate=0.5, passes=20)
-    assert fooled(model, x, delta) >= 0.4  # It checks on a draw, not on each image once.
+    assert fooled(model, x, delta) >= 0.5
     assert reached.gradients < fit(model, x, 0.05, rate=1.0, passes=20)[1].gradients / 10
     problem = Problem(model, x, Linf(0.05), Classification(), fast=False)
     delta = DeepFool(rate=0.1, passes=20).fit(problem, problem.ball, Hints(goal=0.5))
-    assert fooled(model, x, delta) >= 0.5
+    assert fooled(model, x, delta) >= 0.6
     assert 100 <= fit(model, x, 0.01, budget=100)[1].gradients < 200
 
 
 @pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(1)])
 def test_through_universal_attack_it_beats_noise_on_other_images(device, ending):
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 12))
-    x, eps = torch.rand(400, 3, 8, 8), 0.1
-    model[3].bias.data -= model(x).mean(0).detach()
-    model, x = model.append(ending).to(device), x.to(device)
-    delta = universal_attack(model, x[:200], eps, method="deepfool").delta.to(device)
-    noise = eps * torch.randn_like(delta).sign()
-    assert delta.abs().max() <= eps
-    assert fooled(model, x[200:], delta) > fooled(model, x[200:], noise) + 0.1
+    """One random network and one pattern of noise are a matter of luck, so it takes a mean."""
+    leads, eps = [], 0.1
+    for _ in range(4):
+        model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 12))
+        x = torch.rand(800, 3, 8, 8)
+        model[3].bias.data -= model(x).mean(0).detach()
+        model, x = model.append(ending).to(device), x.to(device)
+        delta = universal_attack(model, x[:200], eps, method="deepfool").delta.to(device)
+        noise = eps * torch.randn_like(x[200:]).sign()
+        assert delta.abs().max() <= eps
+        leads.append(fooled(model, x[200:], delta) - fooled(model, x[200:], noise))
+    assert sum(leads) / 4 > 0.2
 
 
 def test_a_model_without_a_gradient_is_not_moved(linear):

@@ -7,14 +7,12 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from sat_ext import evaluate, universal_attack
-from sat_ext.accelerator import Accelerator
 from sat_ext.attacks import problem
 from sat_ext.attacks.pgd import PgdSettings, Steps, _periodic
 from sat_ext.attacks.sga import Sga
 from sat_ext.attacks.spgd import Spgd
 from sat_ext.data import sources
 from sat_ext.data.digests import digests
-from sat_ext.runtime.model import evaluating
 from sat_ext.tasks import Classification
 from sat_ext.tasks.losses import CrossEntropy, MarginLoss
 from sat_ext.threats import Linf
@@ -239,17 +237,6 @@ def test_it_knows_the_images_that_it_was_fitted_on(monkeypatch, memory):
     model, (x, y), _, _ = halfspace(30)
     uap = universal_attack(model, TensorDataset(x, y), 0.05, method="spgd", budget=100)
     assert sorted(uap.fitted_on.tolist()) == sorted(digests(x, uap.space).tolist())
-
-
-def test_validating_frees_the_accelerated_weights_unless_they_are_in_use():
-    model, (x, _) = convnet(), batch()
-    accelerator = Accelerator(model, True, lambda output: output)
-    with evaluating(model, x.device), accelerator.ready(x) as network:
-        (expected,) = accelerator.outputs([x])
-        assert torch.equal(network.output(x), expected)
-    releases = []
-    network.release = lambda: releases.append(True)
-    assert len(list(accelerator.outputs([x, x]))) == 2 and len(releases) == 1
 
 
 def test_it_follows_the_seed_in_any_mode():

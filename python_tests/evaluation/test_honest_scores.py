@@ -104,6 +104,9 @@ def test_a_model_without_gradients_is_not_called_robust(device):
 def test_images_that_are_fooled_already_need_no_gradient():
     model, _, (x, y), _ = halfspace(20)
     assert evaluate(model, (x, y + 1), HeapAdversary(model, 0.01, cap=0.01)).accuracy == 0
+    # Nor do those that are right by a hair, and so past the cap.
+    unsure = Then(model, lambda z: z * 1e-3)
+    assert evaluate(unsure, (x, y), HeapAdversary(unsure, 0.001, cap=0.5)).accuracy == 1
 
 
 def test_clean_images_must_be_in_their_bounds(device):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sat_ext import Perturbation, evaluate, pgd_accuracy, risk_ladder, universal_attack
-from sat_ext.accelerator import Accelerator
+from sat_ext.accelerator import Network
 
 from ..toys import Then, fashion, halfspace
 
@@ -44,7 +44,7 @@ def test_the_ladder_keeps_to_the_perturbations_mask():
 
 def test_without_labels_the_reference_is_the_models_own_prediction(monkeypatch):
     model, (x, _), _, _ = halfspace(10)
-    monkeypatch.setattr(Accelerator, "outputs", lambda _, batches: [-model(x) for x in batches])
+    monkeypatch.setattr(Network, "output", lambda _, x: -model(x))
     assert pgd_accuracy(model, x, 0.0) == 1
 
 

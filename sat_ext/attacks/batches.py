@@ -1,7 +1,7 @@
 """The images that a universal attack fits to, each with the target that its task needs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,6 +50,13 @@ class Batches:
     def draw(self, count: int) -> tuple[Tensor, Any]:
         """The next `count` images, with the labels to move from or the target to reach."""
         return self._noted(*self.source.draw(count))
+
+    def sweep(self, count: int) -> Iterator[tuple[Tensor, Any]]:
+        """`count` images in small batches: each one once, if that is how many there are."""
+        if count == self.source.count:
+            return (self._noted(*batch) for batch in self.source.batches())
+        size = max((1 << 20) // self.source.example.numel(), 1)
+        return (self.draw(min(size, count - first)) for first in range(0, count, size))
 
     def validation(self, images: int = 128) -> tuple[Tensor, Any]:
         """The images on which candidates are compared. The first call sets them aside."""

@@ -10,7 +10,6 @@ from torch import Tensor
 from sat_ext.accelerator import Network
 from sat_ext.attacks.method import Hints, Method
 from sat_ext.attacks.problem import Problem
-from sat_ext.runtime.model import evaluating
 from sat_ext.threats import Ball
 
 _CHECKED_IMAGES = 1024
@@ -49,7 +48,7 @@ class DeepFool(Method):
     def fit(self, problem: Problem, ball: Ball, hints: Hints) -> Tensor:
         rate = max(self.rate, hints.goal + (1 - hints.goal) / 5) if hints.goal else self.rate
         sample, accelerator = problem.sample, problem.pgd.accelerator
-        with evaluating(problem.model, sample.device), accelerator.ready(sample) as network:
+        with accelerator.ready(sample) as network:
             boundaries = _Boundaries(problem, network)
             return self._search(boundaries, ball, rate) if ball.radius.any() else ball.zeros()
 
@@ -64,7 +63,7 @@ class DeepFool(Method):
 
         best, best_rate, recent = ball.zeros(), -1.0, 0.0
         for done in range(1, self.passes * per_pass + 1):
-            x, logits, held = boundaries.draw(batch, delta)
+            x, logits, held = boundaries.under(delta, *problem.batches.draw(batch))
             classes = logits[held].topk(min(self.candidates, logits.shape[1])).indices
             steps, gradients = self._steps(boundaries, x[held].to(delta.dtype), classes)
             delta += ranks.sum(steps.sum(0, keepdim=True))
@@ -113,22 +112,16 @@ class _Boundaries:
     def logits(self, x: Tensor) -> Tensor:
         return self._linear(self._network.output(x))
 
-    def draw(self, images: int, delta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The next fitting images under `delta`, their logits, and which are not yet fooled."""
-        x, y = self.problem.batches.draw(images)
+    def under(self, delta: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The images under `delta`, their logits, and which are not yet fooled."""
         logits = self.logits(x := self.problem.ball.apply(x, delta, len(x)))
         task = self.problem.task
         return x, logits, task.success(logits, y) < task.count(logits, y)
 
     def fooled(self, delta: Tensor, images: int) -> float:
-        """The share that `delta` fools among the next `images` fitting images."""
-        held, size, ranks = (
-            delta.new_zeros(()),
-            max((1 << 20) // delta.numel(), 1),
-            self.problem.ranks,
-        )
-        for first in range(0, images, size):
-            held += self.draw(min(size, images - first), delta)[2].sum()
+        """The share that `delta` fools among this many fitting images of each rank."""
+        batches, ranks = self.problem.batches.sweep(images), self.problem.ranks
+        held = torch.stack([self.under(delta, x, y)[2].sum() for x, y in batches]).sum()
         return 1 - float(ranks.sum(held)) / (images * ranks.world)
 
     def nearest(self, x: Tensor, classes: Tensor) -> Tensor:

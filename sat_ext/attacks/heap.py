@@ -134,11 +134,14 @@ class HeapAdversary:
         return ball.zeros(rows).copy_(ranks.own_rows(start, parts, rows))
 
     def _check_gradients(self, x_adv: Tensor, target: Any, changed: Tensor, part: int) -> None:
-        """An image that is fooled already, or is void, rightly has no gradient."""
+        """An image that is fooled already, past the cap or void rightly has no gradient."""
         self.has_gradients = bool(changed.float().mean() >= 0.5)
         if not self.has_gradients:
             output = self._output(x_adv)
-            held = 2 * self.task.success(output, target) < self.task.count(output, target)
+            count = self.task.count(output, target)
+            held = 2 * self.task.success(output, target) < count
+            if self.cap is not None and self.task.classes(output):
+                held &= self.task.loss(output, target) < self.cap * count
             stuck = held & ~changed.repeat_interleave(part)[: len(held)]
             self.has_gradients = bool(2 * stuck.sum() <= held.sum())
         if not self.has_gradients:

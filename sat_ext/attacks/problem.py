@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from sat_ext.accelerator import Accelerator
-from sat_ext.accelerator.networks import joined
+from sat_ext.accelerator import Accelerator, in_passes, joined
 from sat_ext.attacks.batches import Batches
 from sat_ext.attacks.pgd import Pgd, PgdSettings, Steps, moved
 from sat_ext.data.sources import Data, Source
@@ -46,14 +46,16 @@ class Problem:
         self.model, self.threat, self.space = unwrap(model), threat, space
         self.ranks = ranks = Ranks.of(across_ranks)
         source = Source(data, device_of(self.model, data), (ranks.rank, ranks.world)).keep()
-        sample, _ = source.draw(max(2, min(64, (1 << 20) // source.example.numel())))
+        sample, y = source.draw(max(2, min(64, (1 << 20) // source.example.numel())))
         space.check_images(sample)
         threat.check(space, sample.shape[1:])
         self.sample = ranks.broadcast(sample)
         """A few fitting images."""
+        self._few = sample[:8], None if y is None else y[:8]
         self.ball = threat.ball(space, sample)
 
-        output = infer(self.model, self.sample, task.read)
+        self.task = task
+        output = self.output(self.sample)
         self.task, self.target = task.for_output(output, sample), None
         if target is not None:
             self.task, self.target = self.task.aimed(target, output, sample)
@@ -72,6 +74,10 @@ class Problem:
     def flops(self) -> int:
         """The arithmetic of one image's input gradient, which is that of two forward passes."""
         return max(flops(self.model, self.sample[:2]), self.sample[0].numel())
+
+    def output(self, x: Tensor) -> Any:
+        """What the user's own model returns, as the task reads it."""
+        return in_passes(partial(infer, self.model, read=self.task.read), x)
 
     def balls(self, radii: Sequence[float]) -> Ball:
         """The threat at each of these radii."""
@@ -119,23 +125,24 @@ class Problem:
     def validate(self, deltas: Tensor) -> tuple[list[float], list[float]]:
         """Each candidate's smooth and exact success rate on the validation set."""
         counts, (images, labels) = deltas.new_zeros(len(deltas), 3), self.batches.validation()
-        for rows in _parts(images):
-            x, y = images[rows], rows_of(labels, rows)
-            perturbed = (self.ball.apply(x, delta[None], len(x)) for delta in deltas)
-            for row, output in zip(counts, self.pgd.accelerator.outputs(perturbed), strict=True):
-                output = self.task.aligned(output, y)
-                successes = self.task.success(output, y)
+        with self.pgd.accelerator.ready(images) as network:
+            for rows, (row, delta) in product(_parts(images), zip(counts, deltas, strict=True)):
+                x, y = images[rows], rows_of(labels, rows)
+                output = network.output(self.ball.apply(x, delta[None], len(x)))
+                successes = self.task.success(output := self.task.aligned(output, y), y)
                 row[0] += self.margin.smooth_success(output, y)
                 row[1] += successes.sum()
                 row[2] += (torch.ones_like(successes) * self.task.count(output, y)).sum()
-            self.pgd.gradients += len(deltas) * len(x) // 2
+        self.pgd.gradients += len(deltas) * len(images) // 2
         counts = self.ranks.sum(counts)
         smooth, exact = (counts[:, :2] / counts[:, 2:].clamp_min(1)).T.tolist()
         return smooth, exact
 
     def has_gradients(self, scale_free: bool) -> bool:
         """Whether most images have a gradient, under the margin or else the plain loss."""
-        x, y = self.batches.labelled(self.sample[:8], None)
+        x, y = self._few
+        # Predictions are never void or fooled already, but only with classes are they like labels.
+        x, y = self.batches.labelled(x, None if self.classes else y)
         ones = self.ball.radius.new_ones(len(x))
         objective = self.margin if scale_free else self.task.objective()
         labels = (y, ones, ones, -ones) if scale_free else (y,)
@@ -159,8 +166,8 @@ def _parts(images: Tensor) -> list[slice]:
 
 
 def _predict(accelerator: Accelerator, task: Task, x: Tensor) -> Any:
-    outputs = accelerator.outputs(x[rows] for rows in _parts(x))
-    return joined([task.predict(output) for output in outputs])
+    with accelerator.ready(x) as network:
+        return joined([task.predict(network.output(x[rows])) for rows in _parts(x)])
 
 
 def _for_each_heap(tensor: Tensor, steps: int, heaps: int) -> Tensor:

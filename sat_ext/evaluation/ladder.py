@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sat_ext.attacks import Perturbation, PgdSettings, Problem, Steps
 from sat_ext.attacks.heap import NO_GRADIENT
 from sat_ext.data.sources import Data
-from sat_ext.runtime.model import infer, unwrap
+from sat_ext.runtime.model import unwrap
 from sat_ext.runtime.pixels import PixelSpace, Statistic
 from sat_ext.tasks import Task, as_task
 from sat_ext.threats import Threat, as_threat
@@ -98,7 +98,7 @@ def _descend(problem: Problem, start: Tensor, levels: list[int], count: int) -> 
     for batch in problem.batches.source.batches(levels[0]):
         x, y = problem.batches.labelled(*batch)
         if problem.batches.predicts_labels:  # The accelerated model's are unfit for a score.
-            y = task.predict(infer(problem.model, x, task.read))
+            y = task.predict(problem.output(x))
         each = start.expand_as(x)
         wins, labels = _successes(problem, x, y, each)
         sums = [labels.sum(), wins.sum()]
@@ -123,6 +123,6 @@ def _descend(problem: Problem, start: Tensor, levels: list[int], count: int) -> 
 
 def _successes(problem: Problem, x: Tensor, y: Any, each: Tensor) -> tuple[Tensor, Tensor]:
     """Each image's successes on the user's own model, and how many it could have."""
-    output = infer(problem.model, problem.ball.apply(x, each, 1), problem.task.read)
+    output = problem.output(problem.ball.apply(x, each, 1))
     wins = problem.task.success(output, y) + 0
     return wins, torch.ones_like(wins) * problem.task.count(output, y)

@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from sat_ext.accelerator import in_passes
 from sat_ext.attacks import HeapAdversary, Perturbation
 from sat_ext.attacks.heap import NO_GRADIENT
 from sat_ext.data.digests import digests
@@ -22,7 +24,7 @@ from sat_ext.tasks import Task, as_task
 
 RANDOM = (
     "The model draws random numbers in eval mode, as when dropout is left on. Each image was "
-    "scored under the same draws with and without the perturbation, so they do not count as fooling."
+    "scored under the same draws with and without the perturbation, so that is no fooling."
 )
 
 
@@ -126,7 +128,8 @@ class Scorer:
         return Tally(task, self.source.labelled, target)
 
     def _output(self, x: Tensor, number: int) -> Any:
-        return self.draws.run(number, lambda: infer(self.model, x, self.task.read))
+        run = partial(infer, self.model, read=self.task.read)
+        return self.draws.run(number, partial(in_passes, run, x))
 
     def _unseen(self, x: Tensor, fitted: Tensor | None) -> Tensor:
         if fitted is None:
