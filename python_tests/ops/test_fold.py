@@ -102,6 +102,8 @@ def test_large_weights_and_many_of_them_are_cast_like_pytorchs(device, dtype):
 def test_a_weight_that_needs_no_change_is_not_copied():
     weight = torch.randn(4, 3)
     assert fold([Fold(weight, torch.float32)])[0][0] is weight
+    ((moved, _),) = fold([Fold(weight[..., None, None], torch.float32, layout=torch.channels_last)])
+    assert moved.stride() == (3, 1, 3, 3)
 
 
 @pytest.mark.cuda

@@ -45,11 +45,10 @@ def fold(layers: Sequence[Fold]) -> list[tuple[Tensor, Tensor | None]]:
     results: list[tuple[Tensor, Tensor | None]] = []
     outs, biases, weights, counts, steps = [], [], [], [], list[Step]()
     for weight, dtype, own, shortcut, layout in layers:
-        out = torch.empty_like(weight, dtype=dtype, memory_format=layout)
-        if not (own or shortcut) and (dtype, out.stride()) == (weight.dtype, weight.stride()):
+        if not (own or shortcut) and weight.dtype == dtype and _is_laid_out(weight, layout):
             results.append((weight, None))
             continue
-        outs.append(out)
+        outs.append(out := torch.empty_like(weight, dtype=dtype, memory_format=layout))
         biases.append(out.new_empty(out.shape[0] if own or shortcut else 0))
         weights.append(weight.float())
         counts += [len(own), len(shortcut)]
@@ -60,6 +59,11 @@ def fold(layers: Sequence[Fold]) -> list[tuple[Tensor, Tensor | None]]:
         operands = [nothing if step.tensor is None else step.tensor for step in steps]
         _fold_out(outs, biases, weights, counts, ops, operands, [step.number for step in steps])
     return results
+
+
+def _is_laid_out(weight: Tensor, layout: torch.memory_format) -> bool:
+    # `is_contiguous` takes a 1x1 kernel for either layout, but a convolution tells them apart.
+    return weight.stride() == torch.empty_like(weight[:1], memory_format=layout).stride()
 
 
 @native
