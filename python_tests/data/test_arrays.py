@@ -123,3 +123,25 @@ def test_an_archive_over_the_limit_is_refused_unread(npz, monkeypatch):
     monkeypatch.delattr(np.lib.format, "read_array")
     with pytest.raises(ValueError, match="over the limit"):
         load_data(path)
+
+
+def test_millions_of_tiny_images_are_refused_unread(npz, monkeypatch):
+    path = npz(x=np.zeros((2_000_001, 1, 1), np.uint8))
+    monkeypatch.delattr(np.lib.format, "read_array")
+    with pytest.raises(ValueError, match="2,000,001 images, over the limit of 2,000,000"):
+        load_data(path)
+
+
+def test_a_stray_label_makes_no_classes_unless_they_are_asked_for(npz):
+    path = npz(x=X, y=np.append(Y[1:], 99_999))
+    with pytest.raises(ValueError, match=r"label 99,999 .* only 5 occur.*limit of 1,000"):
+        load_data(path)
+    assert load_data(path, classes=100_000).classes == 100_000
+
+
+def test_no_array_is_dropped_without_a_word(npz):
+    with pytest.warns(UserWarning, match="left out arrays.*: x_dev, y_dev, y_test"):
+        data = load_data(npz(x_train=X[5:], y_train=Y[5:], x_dev=X[:5], y_dev=Y[:5], y_test=Y))
+    assert "x_dev" in data.describe()
+    with pytest.raises(ValueError, match="both labels and masks could be"):
+        load_data(npz(images=X, labels=Y, masks=X[..., 0] % 2))

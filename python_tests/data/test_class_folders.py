@@ -160,3 +160,77 @@ def test_folders_that_make_no_sense_are_refused(folders, levels, message):
 def test_a_mistyped_name_lists_the_known_ones():
     with pytest.raises(FileNotFoundError, match=r"cifar-10: no such.*cifar10"):
         load_data("cifar-10")
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("train1/a train1/b train2/a train2/b", "both train1 and train2"),
+        ("train/a train/b val/a validation/a", "both val and validation"),
+        ("imgs gt", "imgs cannot be taken for a class"),
+        ("JPEGImages Annotations", "JPEGImages cannot be taken"),
+        ("seg_train/a seg_test/a seg_pred", "seg_test and seg_train cannot be taken"),
+        ("train test extra", "test and train cannot be taken"),
+        ("VOC2007/SegmentationClass VOC2012/SegmentationClass", "one folder down"),
+    ],
+)
+def test_the_folders_of_another_layout_are_not_classes(folders, names, message):
+    with pytest.raises(ValueError, match=message):
+        load_data(folders(dict.fromkeys(names.split(), 0)))
+
+
+@pytest.mark.parametrize("option", [{"label_column": "folder"}, {"classes": ["images", "text"]}])
+def test_odd_class_names_can_be_vouched_for(folders, option):
+    splits = load_data(folders({"images": 0, "text": 1}), **option)
+    assert labels_by_level(splits.train, splits.test) == {(0, 0), (1, 1)}
+
+
+def test_splits_without_a_table_have_no_labels(folders):
+    splits = load_data(folders({"train_images": 0, "test_images": 1}))
+    assert labels_by_level(splits.train) == {(0, -1)} and labels_by_level(splits.test) == {(1, -1)}
+
+
+def test_whatever_is_left_out_is_named(folders):
+    root = folders(dict.fromkeys(["train/a", "train/b", "val/a", "test", "train_extra/a"], 0))
+    (root / "more").symlink_to(root / "unmounted")
+    for name in ("train/a/scan.dcm", "README.md", "val/Thumbs.db"):
+        (root / name).write_text("no image")
+    with pytest.warns(UserWarning, match="left out files"):
+        (text,) = load_data(root).notices
+    assert set(text.partition(": ")[2].split("; ")) == {
+        "2 in test/, such as test/0.png",
+        "2 in train_extra/, such as train_extra/a/0.png",
+        "more (a dangling link)",
+        "train/a/scan.dcm",
+    }
+
+
+@pytest.mark.parametrize("mark", ["sat_ext.json", "perturbation.safetensors"])
+def test_a_commands_output_within_the_data_changes_nothing(folders, mark):
+    root = folders({"cat": 0, "dog": 1})
+    before = load_data(root)
+    folders({"runs/a": 9, "runs/b/report-figures": 9, "cat/out": 9})
+    for folder in ("runs/a", "cat/out"):
+        (root / folder / mark).touch()
+    after = load_data(root)
+    assert after.describe() == before.describe() and contents(after.train) == contents(before.train)
+
+
+@pytest.mark.parametrize("numbers", [range(12), range(1, 11), range(2, 12)])
+def test_the_order_of_numbered_folders_is_asked_for(folders, numbers):
+    root, count = folders({str(n): n for n in numbers}), 10 if numbers[0] == 1 else 12
+    everything = list(numbers if len(numbers) == count else range(count))
+    with pytest.raises(ValueError, match="class_order"):
+        load_data(root, classes=count)
+    for order, outputs in {"numeric": everything, "text": sorted(everything, key=str)}.items():
+        splits = load_data(root, classes=count, class_order=order)
+        assert labels_by_level(splits.train, splits.test) == {
+            (n, outputs.index(n)) for n in numbers
+        }
+    trained = load_data(root)
+    assert load_data(root, classes=trained.class_names).test.labels.equal(trained.test.labels)
+
+
+def test_one_output_is_two_classes(folders):
+    splits = load_data(folders({"0": 0, "1": 1}), classes=1)
+    assert labels_by_level(splits.train, splits.test) == {(0, 0), (1, 1)}

@@ -130,6 +130,11 @@ def mask_table(
     ignored = {VOID, *range(first or 0)} | (set() if void is None else {void})
     highest = max(set(values) - ignored, default=first or 0)
     if names is not None:
+        if first and len(names) == highest + 1:
+            raise ValueError(
+                f"the data's {len(names)} class names seem to count from mask value 0; with "
+                f"first_class, they must begin with the name of value {first}"
+            )
         names = names[:-1] if not first and void == len(names) - 1 else names
         count = len(names)
     elif classes is not None:

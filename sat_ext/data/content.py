@@ -71,7 +71,11 @@ def _hash(image: np.ndarray) -> bytes:
 
 def _thumbnails(images: np.ndarray) -> np.ndarray:
     count, height, width, channels = images.shape
-    bands = _averages(height) @ images.reshape(count, height, -1).astype(np.float32)
+    rows = images.reshape(count, height, -1)
+    bands: np.ndarray = np.zeros((count, _SIDE, width * channels), np.float32)
+    for top in range(0, height, 64):  # As floats all at once, a large photo would fill the memory.
+        strip = slice(top, top + 64)
+        bands += _averages(height)[:, strip] @ rows[:, strip].astype(np.float32)
     bands = bands.reshape(count, _SIDE, width, channels)
     grey = bands @ LUMA if channels == 3 else bands.mean(3)
     return np.rint(grey @ _averages(width).T).reshape(count, -1)

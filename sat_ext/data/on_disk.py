@@ -22,6 +22,9 @@ from sat_ext.data.workers import read_ahead
 
 Headers = Mapping[Path, images.Header]
 
+# Decoding more files than this, only to compare them, would hold up every command for too long.
+_COMPARED_BY_CONTENT = 100_000
+
 
 class Example(NamedTuple):
     image: Path
@@ -76,7 +79,9 @@ class FileSplit(Split):
 
     def subset(self, indices: Tensor) -> "FileSplit":
         chosen = [self.examples[i] for i in indices.tolist()]
-        return FileSplit(chosen, self.fit, self.table, self.pixel_range)
+        subset = FileSplit(chosen, self.fit, self.table, self.pixel_range)
+        subset._digests = None if self._digests is None else self._digests[indices.cpu()]
+        return subset
 
     def in_memory(self) -> TensorSplit:
         """Decode every file once, for both its image and its digest."""
@@ -112,6 +117,8 @@ def open_files(root: Path, layout: Layout, options: DataOptions) -> Splits:
     if options.fits_in_memory(first.nbytes + second.nbytes):
         scored = second.in_memory()
         splits = without_copies(first.in_memory(), scored), scored
+    elif len(first) + len(second) <= _COMPARED_BY_CONTENT:
+        splits = without_copies(first, second), second
     return Splits(
         root.resolve().name,
         *splits,
@@ -147,7 +154,7 @@ def _check_depth(headers: Headers, options: DataOptions) -> str:
 def _without_identical_files(
     train: list[Example], test: list[Example], headers: Headers
 ) -> list[Example]:
-    """This check needs no decoding, so it also covers data that is too large for memory."""
+    """This check needs no decoding, so it covers any number of files."""
 
     def content(path: Path) -> bytes:
         return hashlib.sha256(path.read_bytes()).digest()

@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -53,7 +54,7 @@ class Split(Dataset[tuple[Tensor, Tensor]], ABC):
         """One example as stored: a uint8 or fp32 image, and an int64 class or a uint8 mask."""
 
     @abstractmethod
-    def subset(self, indices: Tensor) -> "Split":
+    def subset(self, indices: Tensor) -> Self:
         """The examples at `indices`, in that order."""
 
     def spread(self, count: int) -> "Split":
@@ -192,12 +193,15 @@ class Splits:
         return "\n".join([counts, *reading, *(f"Note: {text}." for text in self.notices)])
 
 
+AnySplit = TypeVar("AnySplit", bound=Split)
+
+
 def among(split: Split, stored: Tensor) -> Tensor:
     """bool [N]: which images of `split` are among those whose `content_digests()` are `stored`."""
     return find_copies(split.content_digests(), stored.cpu())[0]
 
 
-def without_copies(train: TensorSplit, test: Split) -> TensorSplit:
+def without_copies(train: AnySplit, test: Split) -> AnySplit:
     """`train` without the images that `test` has too."""
     _, copies = find_copies(test.content_digests(), train.content_digests())
     note_copies(int(copies.sum()), len(train))

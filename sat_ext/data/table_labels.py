@@ -1,12 +1,14 @@
 """Classification data whose labels are in tables: Kaggle's, and Hugging Face's `metadata.csv`."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sat_ext.data.class_folders import said_to_be_classes
 from sat_ext.data.classes import label_names, sort_names
+from sat_ext.data.division import ROLES
 from sat_ext.data.listing import image_files, role_of, says_only_images
 from sat_ext.data.notices import notice
 from sat_ext.data.on_disk import Example, Layout, open_files
@@ -35,12 +37,30 @@ def read_tables(
         return None
 
     found = (read_table(path, root, images, options.image_column) for path in paths)
-    tables = [table for table in found if table is not None]
-    # The table of a competition's test images has the same columns, less the labels.
-    if any(table.role != "test" for table in tables):
-        most = max(len(_other_columns(table)) for table in tables)
-        tables = [t for t in tables if t.role != "test" or len(_other_columns(t)) == most]
-    columns = [(table, _label_column(table, options)) for table in tables if _other_columns(table)]
+    tables = [table for table in found if table and _other_columns(table)]
+    if layout := _layout(root, _label_columns(tables, options), options):
+        return open_files(root, layout, options)
+    if options.label_column:
+        raise ValueError(
+            f"{root}: no CSV table has a column {options.label_column!r} for the images here; "
+            "for class folders, set label_column to folder"
+        )
+    return None
+
+
+def _label_columns(tables: list[Table], options: DataOptions) -> list[tuple[Table, int]]:
+    """The tables that have labels, each with the column that holds them."""
+    columns = [(t, _label_column(t, options)) for t in tables if t.role != "test"]
+    # The table of a competition's test images may have every column but that of the labels.
+    headers = {table.header[column].casefold() for table, column in columns}
+    for table in (t for t in tables if t.role == "test"):
+        shared = [c for c in _other_columns(table) if table.header[c].casefold() in headers]
+        if shared or not headers:
+            columns.append((table, shared[0] if shared else _label_column(table, options)))
+    return columns
+
+
+def _layout(root: Path, columns: list[tuple[Table, int]], options: DataOptions) -> Layout | None:
     entries: dict[Path, tuple[str, str, str]] = {}
     for table, column in columns:
         for image, label, role, place in _entries(table, column, root):
@@ -50,10 +70,14 @@ def read_tables(
                     "image takes one label; to use only one table, give its path as the data"
                 )
     if not entries:
-        if options.label_column:
-            raise ValueError(f"{root}: no CSV table has labels for the images here")
         return None
 
+    texts = [(label, place) for label, _, place in entries.values() if not label.isdecimal()]
+    if 0 < len(texts) <= len(entries) / 10 and options.label_column is None:
+        raise ValueError(
+            f"{texts[0][1]}: the label {texts[0][0]!r} is not a class number, as the others are; "
+            "correct it or, if it is a class, set label_column"
+        )
     spelling = _one_spelling([label for label, _, _ in entries.values()])
     names = sort_names(spelling.values())
     if len(names) == 1 and options.classes is None:
@@ -64,8 +88,7 @@ def read_tables(
         parts.setdefault(role, []).append(Example(image, labels[spelling[label]]))
     where = (f"{t.header[c]!r} of {t.path.relative_to(root).as_posix()}" for t, c in columns)
     kind = f"labels in column {' and '.join(where)}"
-    read = [table.path for table, _ in columns]
-    return open_files(root, Layout(kind, parts, class_names, also_read=read), options)
+    return Layout(kind, parts, class_names, also_read=[table.path for table, _ in columns])
 
 
 def _class_folder(image: Path, root: Path) -> str | None:
@@ -100,9 +123,9 @@ def _require_agreement(
 
 
 def _split_column(table: Table) -> int | None:
-    for column in range(len(table.header)):
-        cells = [row.cells[column] for row in table.rows]
-        if table.header[column].casefold() == "split" or all(map(role_of, set(cells))):
+    for column, name in enumerate(table.header):
+        values = {row.cells[column] for row in table.rows}
+        if name.casefold() == "split" or all(value.casefold() in ROLES for value in values):
             return column
     return None
 
@@ -125,7 +148,7 @@ def _label_column(table: Table, options: DataOptions) -> int:
     values = {row.cells[columns[0]] for row in table.rows}
     names = [table.header[column] for column in _other_columns(table)]
     # Captions differ for every image, and so does whatever else is no class.
-    if len(columns) > 1 or (len(values) == len(table.rows) > 10 and table.role != "test"):
+    if len(columns) > 1 or (len(values) == len(table.rows) > 10):
         raise ValueError(
             f"{table.path}: cannot tell which column holds classes; set label_column to one of "
             f"{names}"
@@ -138,7 +161,7 @@ def _entries(table: Table, column: int, root: Path) -> Iterator[tuple[Path, str,
     split, blank = _split_column(table), []
     for (line, cells), files in zip(table.rows, table.images, strict=True):
         place, name = f"{table.path}, line {line}", cells[table.image_column]
-        label = plain_number(cells[column])
+        label = _plain_label(cells[column])
         if label.casefold() in _NO_LABEL:
             blank.append(line)
             continue
@@ -153,6 +176,13 @@ def _entries(table: Table, column: int, root: Path) -> Iterator[tuple[Path, str,
         yield files[0], label, role, place
     if blank:
         notice(f"left out {len(blank)} rows of {table.path} without a label, as line {blank[0]}")
+
+
+def _plain_label(cell: str) -> str:
+    label = unicodedata.normalize("NFKC", cell)
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+\d\d", label):  # NumPy's savetxt writes numbers so.
+        label = str(float(label))
+    return plain_number(label)
 
 
 def _one_spelling(labels: list[str]) -> dict[str, str]:

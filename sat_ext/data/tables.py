@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -104,13 +105,15 @@ class _Index:
         self._tails: dict[str, list[Path]] = defaultdict(list)
         self._whole: dict[str, list[Path]] = {}
         for image in images:
-            relative = image.relative_to(root)
+            # macOS stores an accent apart from its letter, and a table seldom does.
+            relative = Path(unicodedata.normalize("NFC", str(image.relative_to(root))))
             self._whole[relative.as_posix()] = [image]
             for parts in (relative.parts, relative.with_suffix("").parts):
                 for start in range(len(parts)):
                     self._tails[plain_number("/".join(parts[start:]))].append(image)
 
     def __getitem__(self, cell: str) -> list[Path]:
+        cell = unicodedata.normalize("NFC", cell)
         parts = [part for part in re.split(r"[/\\]", cell) if part not in ("", ".")]
         # A path from the machine that wrote the table may begin above the data's folder.
         tails = ("/".join(parts[start:]) for start in range(len(parts)))
