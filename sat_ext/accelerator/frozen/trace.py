@@ -2,20 +2,24 @@
 
 Plain tracing loses two things: that `a += b` changes `a` under all its names, and that gradients
 are off or custom for a stretch. The first is made explicit where it can be; all else is refused.
-It also patches `nn.Module` for all threads, where this tracer touches only a private copy.
+It also patches `nn.Module` for all threads, where this tracer changes a private copy.
 """
 
 import operator
 import sys
+import threading
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx._symbolic_trace import _patch_wrapped_functions, _Patcher
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+_ONE_AT_A_TIME = threading.Lock()
 _NO_OPS = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _OUT_OF_PLACE: dict[Any, Any] = {
     operator.iadd: operator.add,
@@ -99,26 +103,39 @@ class _Tracer(fx.Tracer):
         self.tensor_attrs = {}
 
     def graph_of_root(self) -> fx.Graph:
-        modules = dict(self.root.named_modules())
-        for name, module in modules.items():
-            if type(module) in _torchvision_normalisers():
-                vars(module)["forward"] = partial(self._normalise, module)
-            elif self.is_leaf_module(module, name):
-                vars(module)["forward"] = partial(self._call_layer, name, module)
-        try:
+        images = self.create_proxy("placeholder", "x", (), {})
+        with _ONE_AT_A_TIME, _Patcher() as patcher, ExitStack() as undo:
+            # What `torch.fx.wrap` names becomes one node. Given real tensors it runs as ever.
+            _patch_wrapped_functions(patcher)
+            for name, module in self.root.named_modules():
+                # An instance's own attributes come before its class's methods and its parameters.
+                for key, value in self._overrides(name, module).items():
+                    vars(module)[key] = value
+                    undo.callback(vars(module).pop, key)
             with _FollowingTensors(self):
-                output = self.root(self.create_proxy("placeholder", "x", (), {}))
-        finally:
-            for module in modules.values():
-                vars(module).pop("forward", None)
+                output = self.root(images)
         self.create_node("output", "output", (self.create_arg(output),), {})
+        for node in self.graph.find_nodes(op="get_attr"):
+            if not node.users:
+                self.graph.erase_node(node)
         return self.graph
+
+    def _overrides(self, name: str, module: nn.Module) -> dict[str, Any]:
+        if type(module) in _torchvision_normalisers():
+            return {"forward": partial(self._normalise, module)}
+        if self.is_leaf_module(module, name):
+            return {"forward": partial(self._call_layer, name, module)}
+        tensors = {**module._parameters, **module._buffers}
+        return {key: self.proxy_of(tensor) for key, tensor in tensors.items() if tensor is not None}
+
+    def proxy_of(self, tensor: Tensor) -> fx.Proxy:
+        return self.proxy(self.create_arg(tensor))
 
     def create_arg(self, a: Any) -> Any:
         if not isinstance(a, Tensor):
             return super().create_arg(a)
         name = f"tensor_{len(self.graph.nodes)}"
-        setattr(self.root, name, a)
+        vars(self.root)[name] = a
         return self.create_node("get_attr", name, (), {})
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
@@ -145,7 +162,7 @@ class _Tracer(fx.Tracer):
 
 
 class _FollowingTensors(TorchFunctionMode):
-    """Records arithmetic on the model's own tensors, whose result would otherwise go stale."""
+    """Records arithmetic on any other tensor that the model holds, lest its result go stale."""
 
     def __init__(self, tracer: _Tracer) -> None:
         super().__init__()
@@ -161,15 +178,12 @@ class _FollowingTensors(TorchFunctionMode):
             result = func(*args, **kwargs)
             self._constants.update((id(t), t) for t in tree_leaves(result) if isinstance(t, Tensor))
             return result
-        args, kwargs = tree_map_only(Tensor, self._proxy, (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, self._tracer.proxy_of, (args, kwargs))
         if is_attribute:
             return getattr(args[0], name)
         if name in ("__bool__", "__int__", "__float__", "__index__", "item"):
             raise TypeError("it reads the value of a tensor")
         return fx.Proxy.__torch_function__(func, types, args, kwargs)
-
-    def _proxy(self, tensor: Tensor) -> fx.Proxy:
-        return self._tracer.proxy(self._tracer.create_arg(tensor))
 
 
 def _torchvision_normalisers() -> list[type]:
