@@ -150,3 +150,12 @@ def test_class_folders_stand_unless_a_table_disagrees(write, tmp_path):
         load_data(tmp_path)
     assert kinds(load_data(tmp_path, label_column="folder")) == by_folder
     assert kinds(load_data(tmp_path, label_column="kind")) == TRUTH
+
+
+def test_a_table_of_one_folder_does_not_vouch_for_the_folders(write, tmp_path):
+    for n in TRUTH:
+        write(f"labelled/{n:03}.png", level=n)
+    write("new/unseen.png")
+    (tmp_path / "list.csv").write_text(table('{n:03}.png,"{kind}",v1', "file,kind,tool"), "utf-8")
+    with pytest.raises(ValueError, match="label_column"):
+        load_data(tmp_path)

@@ -113,7 +113,8 @@ def _require_agreement(
         rivals, agrees = [], False
         for column in _other_columns(table):
             values = len({cells[column] for cells, _ in rows})
-            agrees |= values == count == len({(cells[column], folder) for cells, folder in rows})
+            combinations = len({(cells[column], folder) for cells, folder in rows})
+            agrees |= 1 < values == count == combinations
             rivals += [table.header[column]] * (1 < values <= len(rows) / 2)
         if rivals and not agrees:
             raise ValueError(
