@@ -81,11 +81,11 @@ def requirements(torch: Torch | None) -> list[str]:
         return []
     if machine.cards and max(machine.cards) < PYPI_OLDEST_CARD:
         return []
-    newest = _newest(machine, torch)
+    newest = max(_newest(machine, torch), (PYPI_MAJOR, 0))
     if any(nvcc.suits(machine, newest) for nvcc in _usable(machine, [])):
         return []
     # Without a torch at hand, torch is a build requirement too, and its releases pin CUDA 13.0.
-    major, minor = max(newest, (PYPI_MAJOR, 0)) if torch else (PYPI_MAJOR, 0)
+    major, minor = newest if torch else (PYPI_MAJOR, 0)
     limit = f"{major}.{minor + 1}" if major == PYPI_MAJOR else PYPI_MAJOR + 1
     return [f"cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]>={PYPI_MAJOR},<{limit}"]
 
@@ -106,9 +106,9 @@ def choose(torch: Torch) -> tuple[Nvcc, list[str]]:
         return best, best.targets(machine)
     old_driver = machine.driver and machine.driver[0] < PYPI_MAJOR
     if old_driver or max(machine.cards, default=PYPI_OLDEST_CARD) < PYPI_OLDEST_CARD:
-        remedy = "a CUDA 12 toolkit, which PyPI lacks (conda install -c conda-forge cuda-nvcc=12)"
+        remedy = "CUDA 12's nvcc, which PyPI lacks (conda install -c conda-forge cuda-nvcc-impl=12)"
     else:
-        remedy = "nvcc (pip install 'cuda-toolkit[nvcc,cccl]')"
+        remedy = "nvcc (pip install 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*')"
     problem = "; ".join(refusals) or "the build found no nvcc"
     raise NoCuda(f"{problem}. Install {remedy}, then install sat_ext again")
 
@@ -140,9 +140,10 @@ def _ask_driver() -> tuple[Version | None, tuple[int, ...]]:
 
     driver.cuInit(0)
     version, major, minor = ask("cuDriverGetVersion"), 75, 76  # Two values of CUdevice_attribute.
+    devices = [ask("cuDeviceGet", index) for index in range(ask("cuDeviceGetCount"))]
     cards = {
-        10 * ask("cuDeviceGetAttribute", major, index) + ask("cuDeviceGetAttribute", minor, index)
-        for index in range(ask("cuDeviceGetCount"))
+        10 * ask("cuDeviceGetAttribute", major, device) + ask("cuDeviceGetAttribute", minor, device)
+        for device in devices
     }
     return (version // 1000, version % 1000 // 10) if version else None, tuple(sorted(cards))
 

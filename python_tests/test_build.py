@@ -1,5 +1,7 @@
 """The build's decisions, on made-up machines with scripts for nvcc."""
 
+import ctypes
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -14,6 +16,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA is only bu
 CODES = {
     "11.8": [70, 75, 80, 86, 90],
     "12.4": [60, 70, 75, 80, 86, 89, 90],
+    "12.9": [60, 70, 75, 80, 86, 89, 90, 100, 120],
     "13.0": [75, 80, 86, 89, 90, 100, 120],
     "13.2": [75, 80, 86, 89, 90, 100, 120],
 }
@@ -76,7 +79,7 @@ def install(torch, pypi):
         (CU13, None, [], None, ("PyPI", "compute_75")),
         (CU13, None, [], "13.0", ("own", "compute_75")),
         (CU13, None, [], "13.2", ("PyPI", "compute_75")),
-        (CU12, None, [], "12.4", ("own", "compute_70")),
+        (CU12, None, [], "12.9", ("own", "compute_70")),
     ],
 )
 def test_choice_of_nvcc_and_targets(machine, torch, driver, cards, toolkit, expected):
@@ -86,9 +89,9 @@ def test_choice_of_nvcc_and_targets(machine, torch, driver, cards, toolkit, expe
 @pytest.mark.parametrize(
     ("torch", "driver", "cards", "toolkit", "reason"),
     [
-        (CU12, (12, 8), [80], None, "found no nvcc. Install a CUDA 12 toolkit"),
-        (CU12, (12, 8), [80], "13.0", "too new for the driver. Install a CUDA 12 toolkit"),
-        (CU12, (13, 0), [70], "13.0", "cannot compile for sm_70. Install a CUDA 12 toolkit"),
+        (CU12, (12, 8), [80], None, "found no nvcc. Install CUDA 12's nvcc"),
+        (CU12, (12, 8), [80], "13.0", "too new for the driver. Install CUDA 12's nvcc"),
+        (CU12, (13, 0), [70], "13.0", "cannot compile for sm_70. Install CUDA 12's nvcc"),
         (CU12, (12, 8), [60], "12.4", "compute capability 7.0"),
         (Torch(Path(), "2.13.0+cpu", None), (13, 0), [80], None, "which has no CUDA"),
     ],
@@ -115,6 +118,27 @@ def test_a_list_of_architectures_overrides_the_cards(machine, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Ampere")
     with pytest.raises(SystemExit, match="holds Ampere"):
         cuda.choose(CU13)
+
+
+DRIVER = """extern "C" {
+int cuInit(int) { return 0; }
+int cuDriverGetVersion(int* version) { return *version = 12080, 0; }
+int cuDeviceGetCount(int* count) { return *count = 3, 0; }
+int cuDeviceGet(int* device, int index) { return *device = index, 0; }
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  const int capabilities[][2] = {{12, 0}, {8, 6}, {8, 6}};
+  return *value = capabilities[device][attribute - 75], 0;
+}}"""
+
+
+def test_the_driver_is_asked_for_its_version_and_cards(monkeypatch, tmp_path):
+    path = tmp_path / "driver.so"
+    command = [*compiler.CXX, "-shared", "-fPIC", "-xc++", "-", "-o", path]
+    subprocess.run(command, input=DRIVER, text=True, check=True)
+    driver = ctypes.CDLL(path)
+    monkeypatch.setattr(ctypes, "CDLL", {"libcuda.so.1": driver}.get)
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    assert cuda.this_machine() == cuda.Machine((12, 8), cards=(86, 120), ptx=(86, 120))
 
 
 def test_a_mac_needs_torch_and_no_nvcc(machine, monkeypatch, tmp_path):
