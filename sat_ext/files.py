@@ -6,6 +6,9 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+LEFT_BY_A_KILL = f".*.{'[0-9a-f]' * 8}.tmp.*"
+"""Matches the temporary files of `write_file`."""
+
 
 def write_file(path: str | os.PathLike[str], contents: bytes) -> None:
     """Replace `path` atomically, creating missing folders. An error names `path`."""

@@ -81,6 +81,7 @@ def test_attack_takes_a_named_target_and_a_mask(run, tmp_path):
     mask[:28] = 255
     Image.fromarray(mask).save(tmp_path / "mask.png")
     aim = f"--eps 128/255 --target bag --mask {tmp_path / 'mask.png'}".split()
+    tmp_path /= "out"
     assert main(line("attack", run, tmp_path, *aim)) == 0
     assert (predictions(tmp_path)[0] == 8).float().mean() > 0.8
     picture = np.array(Image.open(tmp_path / "perturbation.png"))
@@ -99,6 +100,7 @@ def test_attack_takes_a_named_target_and_a_mask(run, tmp_path):
         ("--eps 0.1 --target hat", "'hat' is neither a file nor a class"),
         ("--eps 0.1 --target 10", "target 10"),
         ("--eps 0.1 --model small-cnn", "untrained"),
+        ("--eps 0.1 --mean 50", "where guessing gives"),
         ("--eps 0.1 --mask none.png", "none.png"),
     ],
 )
@@ -113,7 +115,7 @@ def test_another_runs_folder_is_refused(run, tmp_path, capsys):
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
     for out in (tmp_path, run):
         assert main(line("attack", run, out, "--eps", "0.2")) == 1
-        assert "another run" in capsys.readouterr().err
+        assert "choose a new" in capsys.readouterr().err
     assert all((tmp_path / name).read_bytes() == contents for name, contents in before.items())
 
 
@@ -123,12 +125,12 @@ def test_an_interrupted_run_can_be_run_again_and_no_other(run, tmp_path, monkeyp
 
     command = line("attack", run, tmp_path, "--test-images", "50", "--eps")
     with monkeypatch.context() as patch:
-        patch.setattr(assessment, "evaluate", interrupt)
+        patch.setattr(assessment, "Examples", interrupt)
         assert main([*command, "0.1"]) == 130
     assert main([*command, "0.2"]) == 1
     assert Perturbation.load(tmp_path / "perturbation.safetensors").eps == 0.1
     assert main([*command, "0.1"]) == 0
-    assert entry(tmp_path)["attack"]["eps"] == 0.1 and not (tmp_path / "unfinished.json").exists()
+    assert entry(tmp_path)["attack"]["eps"] == 0.1
 
 
 def test_a_saved_perturbation_is_not_scored_on_its_fitting_images(run, tmp_path, capsys):
@@ -140,8 +142,10 @@ def test_a_saved_perturbation_is_not_scored_on_its_fitting_images(run, tmp_path,
     saved = ["--perturbation", str(tmp_path / "fit/perturbation.safetensors"), "--no-analyses"]
 
     # The 20 images that were held out are among the 50.
-    assert main(line("evaluate", run, tmp_path, *fitted, *saved, "--held-out", "0.5")) == 0
-    assert entry(tmp_path)["attack"]["scores"] == entry(tmp_path / "fit")["attack"]["scores"]
+    assert main(line("evaluate", run, tmp_path / "half", *fitted, *saved, "--held-out=0.5")) == 0
+    assert (
+        entry(tmp_path / "half")["attack"]["scores"] == entry(tmp_path / "fit")["attack"]["scores"]
+    )
     assert "Left out 30 test images" in capsys.readouterr().out
     assert main(line("evaluate", run, tmp_path / "other", *fitted, *saved, "--split-seed=1")) == 0
     assert entry(tmp_path / "other")["attack"]["scores"]["images"] < 20

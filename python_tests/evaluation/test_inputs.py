@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from sat_ext.data import Splits, TensorSplit
+from sat_ext.data import DataOptions, Splits, TensorSplit
 from sat_ext.evaluation.inputs import read_target
 
 
@@ -18,9 +18,9 @@ from sat_ext.evaluation.inputs import read_target
 def test_a_scene_is_read_like_the_datas_masks(tmp_path, names, void, stored, expected):
     pixels = torch.zeros(1, 1, 1, 4, dtype=torch.uint8)
     split = TensorSplit(pixels, pixels[0])
-    data = Splits("scenes", split, split, tuple(names), dense=True)
+    data = Splits("scenes", split, split, tuple(names), True, options=DataOptions(void=void))
     Image.fromarray(np.uint8([stored])).save(tmp_path / "scene.png")
-    assert read_target(str(tmp_path / "scene.png"), data, void).tolist() == [expected]
+    assert read_target(str(tmp_path / "scene.png"), data).tolist() == [expected]
 
 
 def test_a_scene_can_be_a_training_images_labels():

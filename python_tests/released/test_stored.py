@@ -95,6 +95,11 @@ def test_the_command_scores_a_perturbation_without_the_images_that_it_was_fitted
     assert main([*line.split(), "--data", "photos", "--out", "leaked"]) == 1
 
 
+def test_a_model_says_that_its_test_images_cannot_be_checked(capsys):
+    run(FINISHED["aimed"], "again")
+    assert "cannot be checked" in capsys.readouterr().out
+
+
 def test_a_finished_run_is_not_trained_again():
     run(FINISHED["finished"], "finished")
     torch.testing.assert_close(
@@ -163,7 +168,9 @@ def test_runs_are_reported_and_an_evaluation_joins_its_training_run():
 
 
 def test_a_report_is_redrawn_over_the_old_one():
-    Path("evaluated/report.html").write_text("as the release drew it")
+    Path("evaluated/report.html").write_text(
+        "<footer>Drawn by <code>sat-ext report</code> from evaluated."
+    )
     Path("evaluated/report-figures").mkdir()
     assert main(["report", "evaluated"]) == 0
     assert "191 grey levels" in Path("evaluated/report.html").read_text("utf-8")

@@ -61,12 +61,11 @@ def test_results_with_parts_missing(run, entry, made, words):
 
 
 def test_redrawing_drops_its_own_old_figures_only(run, entry):
-    folder = run("r", entry("m", levels=False, trained=("none", None, 0)))
-    (folder / "report-figures").mkdir()
-    for name in ("risk-ladder-2", "risk-ladder-mine"):
-        (folder / "report-figures" / f"{name}.png").touch()
+    folder = run("r", entry("m"))
     write_report(folder)
-    assert figures(folder) == {"training-curves", "risk-ladder-mine"}
+    (folder / "report-figures/risk-ladder-2.png").write_text("mine")
+    write_report(run("r", entry("m", levels=False, trained=("none", None, 0))))
+    assert figures(folder) == {"training-curves", "risk-ladder-2"}
 
 
 def test_the_command_compares_mixed_runs_in_separate_parts(run, entry, tmp_path, capsys):
@@ -78,7 +77,7 @@ def test_the_command_compares_mixed_runs_in_separate_parts(run, entry, tmp_path,
     assert main(["report", str(pets), str(plants), "--out", str(pets)]) == 1
     assert main(["report", str(tmp_path / "absent")]) == 1
     errors = capsys.readouterr().err
-    assert "a report of its own" in errors and "absent: No such file" in errors
+    assert "holds another run" in errors and "absent: No such file" in errors
 
 
 def test_a_report_needs_neither_torch_nor_the_extension(run, entry):

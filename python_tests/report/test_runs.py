@@ -59,6 +59,24 @@ def test_unlike_measurements_never_share_a_front(run, entry, attack, saved):
             function(results)
 
 
+@pytest.mark.parametrize(
+    ("saved", "named"),
+    [
+        (lambda n: {"arguments": {"data": f"site{n}/pets"}}, "site0/pets"),
+        (lambda n: {"arguments": {"data": "pets", "void": n}}, "void 0"),
+        (lambda n: {"data": {"id": f"{n}"}}, "test set 0"),
+        (lambda n: {"data": {"shape": [3, 4, 4 + n]}}, "3x4x4"),
+    ],
+)
+def test_what_differs_between_namesakes_is_named(run, entry, saved, named):
+    with pytest.raises(ValueError, match=f"not comparable.*{named}"):
+        finding(load(*(run(f"r{n}", entry("m"), **saved(n)) for n in (0, 1))))
+
+
+def test_two_masks_of_one_name_are_two_comparisons(run, entry):
+    assert len(comparisons(load(run("r", *(entry(n, mask="m.png", aim=n) for n in "ab"))))) == 2
+
+
 def test_two_target_scenes_are_two_comparisons(run, entry):
     folders = [
         run(f"to{n}", entry("x", targeted=True), target=[[n] * 4] * 4, data={"dense": True})

@@ -97,6 +97,7 @@ def test_attacks():
         (f"size = ['a']{GRID}", "size must be a valid integer"),
         (f"format_version = 2{GRID}", "format version 2"),
         ("", "grid is missing"),
+        (f"[grid]\nseed = {[1] * 1000}\nsteps = {[1] * 1000}", "over the limit of 10,000"),
     ],
 )
 def test_mistakes_are_named(text, message):
@@ -110,6 +111,12 @@ def test_models_are_attacked_in_the_norms_that_they_are_trained_in():
     assert [attack.folder for attack in recipe.attacks] == ["portfolio-l2"]
     for both in ("[grid]\neps = 0.5\nnorm", f"{GRID}[attack]\nnorm"):
         assert [a.norm for a in parsed(f"{both} = ['linf', 'l2']").attacks] == ["linf", "l2"]
+
+
+def test_a_recipe_takes_the_data_options():
+    inputs = parsed(f"pixel_range = [0, 4095]\nlabel_column = 'kind'\nsize = 8{GRID}").inputs
+    assert (inputs["pixel_range"], inputs["label_column"]) == ((0, 4095), "kind")
+    assert inputs["size"] == (8, 8)
 
 
 def test_a_file_from_windows_and_overrides(tmp_path):

@@ -98,6 +98,36 @@ def test_a_restart_does_only_what_is_missing_and_ends_the_same(tmp_path):
             sweep(text.replace(old, new))
 
 
+def test_a_second_recipe_adds_its_rows_and_must_have_the_same_start():
+    list(sweep(RECIPE + SHARED).run())
+    first = read_results("out")["models"]
+    second = f"{RECIPE}name = 'other'\n{SHARED.replace('8/255', '16/255')}"
+    cells = sweep(second).run()
+    next(cells)
+    with pytest.raises(FileExistsError, match="in use"):
+        next(sweep(second).run())
+    assert read_results("out")["models"][:2] == first
+    list(cells)
+    rows = read_results("out")["models"]
+    assert rows[:2] == first and len(rows) == 4
+    with open("out/results.csv", encoding="utf-8-sig") as file:
+        assert [row["attack"] for row in csv.DictReader(file)] == ["spgd"] * 2 + ["other"] * 2
+    with pytest.raises(FileExistsError, match="starting training data"):
+        sweep(f"held_out = 0.5\n{second.replace('other', 'third')}")
+    learnt = load_model(f"out/{rows[-1]['name']}")[0].provenance
+    assert learnt.complete and len(learnt.learnt) == 48
+
+
+def test_an_l2_sweep_keeps_its_radii_in_pixel_units():
+    list(sweep(f"norm = 'l2'\n{RECIPE}[grid]\nsharedness = 4\neps = 1.5").run())
+    with open("out/results.csv", encoding="utf-8-sig") as file:
+        _, row = csv.DictReader(file)
+    assert (row["norm"], row["attack_norm"], row["eps"]) == ("l2", "l2", "1.5")
+    saved = sat_ext.Perturbation.load(f"out/{row['name']}/spgd-l2/perturbation.safetensors")
+    assert saved.threat == sat_ext.L2(float(row["eps_uni"]))
+    assert row["eps_255"] == row["eps_uni_255"] == ""
+
+
 def test_each_round_of_a_fixed_pool_is_a_point():
     pool = "[grid]\ndefense = 'fixed-pool'\nepochs = 2\n"
     work = sweep(

@@ -38,7 +38,7 @@ def interrupt():
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".lock"}
 
 
 def untimed(entry):
@@ -118,7 +118,7 @@ def test_a_write_that_fails_halfway_loses_nothing(data, fresh, tmp_path):
             train(fresh(), data, SETTINGS, out=tmp_path, progress=fill)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert set(contents(tmp_path)) == {"checkpoint.safetensors", "history.json"}
+    assert set(contents(tmp_path)) == {"checkpoint.safetensors", "history.json", "sat_ext.json"}
     train(resumed, data, SETTINGS, out=tmp_path, progress=told.append)
     train(whole, data, SETTINGS)
     assert told[0].step == 6

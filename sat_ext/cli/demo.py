@@ -20,16 +20,15 @@ def demo(
     """Train, attack and harden small models on a built-in sample. It needs no network."""
     from sat_ext.cli.devices import on_device
     from sat_ext.demo import classification, run_demo, segmentation
-    from sat_ext.evaluation.assessment import run_of
-    from sat_ext.results import claimed
+    from sat_ext.evaluation.outputs import holding, run_of
 
     dense = task == "segmentation"
     out = out or Path("runs", "demo-segmentation" if dense else "demo")
     chosen = segmentation() if dense else classification()
     data, entries = chosen.data, []
-    say(f"{data.name}: {len(data.train):,} training and {len(data.test):,} test images")
+    say(data.describe())
     # Any demo may replace another: it takes a minute to have the old one back.
-    with claimed(out, "demo", {}), on_device(device) as where, Display() as display:
+    with on_device(device) as where, holding(out, "demo"), Display() as display:
         for entry in run_demo(chosen, out, seed, where, display.steps, display.trials):
             entries.append(entry)
             run_of("demo", data, entries, arguments={"seed": seed}).save(out)

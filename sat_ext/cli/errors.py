@@ -7,12 +7,15 @@ from collections.abc import Callable
 
 import typer
 
+from sat_ext.data import DataNotice
+
 INTERRUPTED = 130
 
 
 def run_reporting(command: Callable[[], int | None]) -> int:
     """The exit status: 2 for a command line that does not parse, 1 for any other error."""
     with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataNotice)  # A command prints them with its first lines.
         warnings.showwarning = lambda message, *_, **__: _say("warning", str(message))
         try:
             status = command() or 0

@@ -54,6 +54,9 @@ _READINGS: dict[str, tuple[str, Callable[[str], Any] | None]] = {
     **dict.fromkeys(("eps", "step_size"), ("R", radius)),
     **dict.fromkeys(("mean", "std"), ("R,G,B", several(float))),
     "size": ("HxW", image_size),
+    "pixel_range": ("LOW,HIGH", several(float)),
+    "classes": ("N|A,B,C", lambda text: int(text) if text.isdecimal() else tuple(text.split(","))),
+    "output": ("KEY", lambda text: int(text) if text.removeprefix("-").isdecimal() else text),
     "milestones": ("N,N", several(int)),
 }
 
@@ -94,4 +97,4 @@ def _options(group: Any) -> list[Parameter]:
         kind: Any = Annotated[Any if parser else kinds[name], shown]
         default = Parameter.empty if name in ("data", "model") else None if parser else default
         options.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind))
-    return options
+    return sorted(options, key=lambda option: option.default is not Parameter.empty)

@@ -19,10 +19,11 @@ def report(
 ) -> None:
     """Redraw a run's report, or compare several runs, from their saved results alone."""
     from sat_ext.report import comparisons, finding, load
-    from sat_ext.report.runs import heading
+    from sat_ext.report.runs import headings
 
-    for group in comparisons(load(*folders)):
-        say(f"{heading(group[0])}: {finding(group)}")
+    groups = comparisons(load(*folders))
+    for group, heading in zip(groups, headings(groups), strict=True):
+        say(f"{heading}: {finding(group)}")
     say_report(*folders, out=out or (Path("comparison") if len(folders) > 1 else None))
 
 

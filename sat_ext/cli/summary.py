@@ -1,13 +1,29 @@
 """What the commands print about a model's entry in `results.json`."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from sat_ext.cli.progress import say
 from sat_ext.records.results import Entry
 
+if TYPE_CHECKING:
+    from sat_ext.data import Splits
+    from sat_ext.models import Model
+
+
+def say_understood(data: "Splits", model: "Model", name: str, device: object) -> None:
+    """The first lines of a command, by which a user sees a misreading before any work is done."""
+    say(data.describe())
+    buffers = (model.normalize.mean, model.normalize.std)
+    mean, std = (",".join(f"{value:.4g}" for value in t.flatten().tolist()) for t in buffers)
+    scaled = "as they are" if (mean, std) == ("0", "1") else f"less {mean}, divided by {std}"
+    say(f"The model {name} runs on {device}, and gets pixels in [0, 1] {scaled}.")
+
 
 def say_details(entry: Entry) -> None:
     rows = {} if entry.accuracy is None else {"clean accuracy": _clean(entry)}
+    if entry.execution:
+        rows["trained as"] = entry.execution
     if attack := entry.attack:
         scores, unit, (low, high) = attack.scores, attack.unit, attack.scores.interval
         if entry.rate:

@@ -8,7 +8,7 @@ from sat_ext.cli.errors import explain
 from sat_ext.cli.options import Device, Out, option
 from sat_ext.cli.progress import Display, say
 from sat_ext.cli.report import say_report
-from sat_ext.cli.summary import brief
+from sat_ext.cli.summary import brief, say_understood
 from sat_ext.records.recipe import RECIPES, find_recipe
 from sat_ext.records.results import Entry
 
@@ -37,9 +37,10 @@ def sweep(
     read = read_recipe(recipe, data=data, model=model, max_accuracy_loss=max_accuracy_loss)
     with on_device(device) as where:
         work = Sweep(read, out, where)
+        say_understood(work.data, work.start, read.inputs["model"], where)
         count, first = len(work.cells), ranks.rank() == 0
         say(
-            f"{work.data.name}: {count} runs (the starting model, and {count - 1} from "
+            f"{count} runs (the starting model, and {count - 1} from "
             f"{len(read.grid)} combinations), each attacked by "
             f"{', '.join(attack.folder for attack in read.attacks)}; "
             f"{len(work.finished)} finished, {count - len(work.finished)} to do"

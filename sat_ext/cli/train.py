@@ -5,7 +5,7 @@ from typing import Annotated
 from sat_ext.cli.options import Budget, Device, Out, grouped, option
 from sat_ext.cli.progress import Display, say
 from sat_ext.cli.report import say_report
-from sat_ext.cli.summary import say_details
+from sat_ext.cli.summary import say_details, say_understood
 from sat_ext.records.options import Inputs
 from sat_ext.records.results import Entry
 from sat_ext.training.settings import Settings
@@ -29,11 +29,7 @@ def train(
     plan = Plan(norm=settings.norm, budget=budget, seed=settings.seed, fast=settings.fast)
     with on_device(device) as where:
         network, description, splits = load_for_training(**inputs.keywords(), seed=settings.seed)
-        say(
-            f"{splits.name}: {len(splits.train):,} training and {len(splits.test):,} test images "
-            f"of {'x'.join(map(str, splits.shape))}, {splits.classes} classes; "
-            f"{description.spec} on {where}, defense {settings.defense}"
-        )
+        say_understood(splits, network, description.spec, where)
         with Display() as display:
             entry = run.train(
                 network,

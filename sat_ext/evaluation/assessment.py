@@ -17,9 +17,13 @@ from sat_ext.attacks.universal import universal_attack
 from sat_ext.data import Split, Splits
 from sat_ext.data.digests import digests
 from sat_ext.data.sources import Source
+from sat_ext.data.splits import as_pixels
 from sat_ext.evaluation.ladder import pgd_accuracy, risk_ladder
+from sat_ext.evaluation.outputs import model_id
 from sat_ext.evaluation.robustness import Trial, universal_robustness
+from sat_ext.evaluation.scores import require_above_chance
 from sat_ext.evaluation.scoring import Scorer, evaluate
+from sat_ext.evaluation.unseen import unseen
 from sat_ext.examples import EXAMPLES_FILE, Examples
 from sat_ext.files import write_file
 from sat_ext.records import results
@@ -56,6 +60,8 @@ class Plan:
     seed: int = 0
     fast: bool = True
     norm: str = "linf"
+    allow_chance: bool = True
+    """False refuses a model whose clean accuracy is that of guessing."""
     names: dict[str, str | None] = field(default_factory=dict)
     """The attack's `name`, and what the user called its `target` and `mask`, for the results."""
 
@@ -63,24 +69,13 @@ class Plan:
         """All that decides a search, in the terms in which results store it."""
         method = METHODS.find(self.method)() if isinstance(self.method, str) else self.method
         facts = vars(self) | asdict(method) | {"method": method.name}
-        del facts["names"]
+        del facts["names"], facts["allow_chance"]
         facts["budget"] = self.budget or method.budget
         facts["perturbation"] = self.perturbation and self.perturbation.delta
         named = {
             f"attack {k}": checksum([v]) if torch.is_tensor(v) else v for k, v in facts.items()
         }
         return named | {"goal": self.rate or (Segmentation if data.dense else Classification).goal}
-
-
-def run_of(command: str, data: Splits, models: list[Entry], **more: Any) -> results.Run:
-    described = ("name", "class_names", "dense", "shape", "palette", "validation")
-    about = results.Data(**{key: getattr(data, key) for key in described})
-    return results.Run(command=command, data=about, models=models, **more)
-
-
-def model_id(model: nn.Module) -> str:
-    """The name by which runs know a model, wherever its weights have been moved or copied."""
-    return f"{checksum(model.state_dict().values()):08x}"
 
 
 def assess(
@@ -96,13 +91,14 @@ def assess(
     `out` gets the perturbation, a picture of it and the examples. `progress` is told what begins,
     or which trial has ended. Under `torch.distributed` every rank makes the same call.
     """
+    data = unseen(data, getattr(model, "provenance", None))
     on_gpu = any(parameter.is_cuda for parameter in model.parameters())
     with torch.random.fork_rng(range(torch.cuda.device_count()) if on_gpu else []):
         torch.manual_seed(plan.seed + ranks.rank())
         return _Assessment(model, data, plan, progress).run(out)
 
 
-def _unseen(test: Split, perturbation: Perturbation | None) -> Split:
+def _not_fitted_on(test: Split, perturbation: Perturbation | None) -> Split:
     """A saved perturbation may come from a time when the data was divided differently."""
     if perturbation is None or perturbation.fitted_on is None:
         return test
@@ -123,9 +119,9 @@ class _Assessment:
         progress: Callable[[str, Trial | None], None],
     ) -> None:
         self.model, self.data, self.plan, self.progress = model, data, plan, progress
-        unseen = _unseen(data.test, plan.perturbation)
-        self.left_out = len(data.test) - len(unseen)
-        self.test = unseen.spread(plan.test_images or (100 if data.dense else 2000))
+        test = _not_fitted_on(data.test, plan.perturbation)
+        self.left_out = len(data.test) - len(test)
+        self.test = test.spread(plan.test_images or (100 if data.dense else 2000))
         self.scorer = Scorer(model, self.test, Classification(), across_ranks=True)
         self.common: dict[str, Any] = {"across_ranks": True, "fast": plan.fast}
         self.attack: dict[str, Any] = self.common | {
@@ -136,6 +132,9 @@ class _Assessment:
         }
 
     def run(self, out: Path | None) -> Entry:
+        clean = evaluate(self.model, self.data.test, across_ranks=True)
+        if not self.plan.allow_chance:
+            require_above_chance(clean)
         plan, started = self.plan, time.monotonic()
         self.progress("attacking", None)
         entry: dict[str, Any] = {"eps_uni": None}
@@ -150,6 +149,7 @@ class _Assessment:
                 self.test,
                 plan.rate,
                 norm=plan.norm,
+                allow_chance=True,
                 progress=lambda trial: self.progress("attacking", trial),
                 **self.attack,
             )
@@ -169,11 +169,11 @@ class _Assessment:
         curve.sort(key=lambda trial: trial.eps)
 
         self.progress("scoring", None)
-        clean = evaluate(self.model, self.data.test, across_ranks=True)
         notes = list(perturbation.notes)
         if self.left_out:
             notes.append(f"Left out {self.left_out:,} test images that it had been fitted on.")
         nothing = replace(perturbation, delta=perturbation.delta * 0)
+        aim = [t for t in (perturbation.target, perturbation.threat.mask) if t is not None]
         asked = plan.method if isinstance(plan.method, str) else plan.method.name
         attack = results.Attack(
             name=perturbation.method if plan.perturbation else plan.names.get("name") or asked,
@@ -183,6 +183,7 @@ class _Assessment:
             targeted=perturbation.target is not None,
             target=plan.names.get("target"),
             mask=plan.names.get("mask"),
+            aim=f"{checksum(aim):08x}",
             reliable=perturbation.reliable,
             notes=notes,
             evaluations=perturbation.evaluations,
@@ -237,7 +238,7 @@ class _Assessment:
         size = images.shape[2:] if self.data.dense else ()
 
         def predicted(pixels: Tensor) -> Any:
-            logits = fit_to_labels(infer(self.model, pixels / 255, logits_of), size)
+            logits = fit_to_labels(infer(self.model, as_pixels(pixels), logits_of), size)
             return logits.argmax(1).int().cpu().numpy()
 
         # Radii crowd around the result, so take the nearest to each of a few spread-out ones.
@@ -246,8 +247,8 @@ class _Assessment:
         shown = {(t := min(tried, key=lambda t: abs(t.eps - eps))).eps: t for eps in wanted}
         target = perturbation.target
         return Examples(
-            images=images.numpy(),
-            perturbed=perturbed.numpy(),
+            images=_as_bytes(images),
+            perturbed=_as_bytes(perturbed),
             clean_predictions=predicted(images),
             predictions=predicted(perturbed),
             delta=perturbation.delta.half().numpy(),
@@ -256,6 +257,10 @@ class _Assessment:
             labels=labels.int().numpy() if self.data.labelled else None,
             target=None if target is None else target.int().numpy(),
         )
+
+
+def _as_bytes(images: Tensor) -> Any:
+    return (as_pixels(images) * 255).round().byte().numpy()
 
 
 def _picture(perturbation: Perturbation) -> bytes:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from sat_ext.attacks.perturbation import Perturbation
-from sat_ext.data import Splits, display_names, load_data
+from sat_ext.data import Splits, display_names
 from sat_ext.data.classes import find_names, mask_table
 from sat_ext.data.images import fit_mask, read_image, read_mask
 from sat_ext.evaluation.assessment import Plan
+from sat_ext.evaluation.unseen import load_unseen
 from sat_ext.models import Model, describe_model, load_model
 from sat_ext.runtime.pixels import PixelSpace
 
@@ -23,9 +24,9 @@ def load_for_attack(
     model: str,
     weights: str | Path | None = None,
     *,
-    size: tuple[int, int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    output: int | str | None = None,
     perturbation: Path | None = None,
     **options: Any,
 ) -> tuple[Model, Splits, Plan]:
@@ -35,27 +36,29 @@ def load_for_attack(
     if saved is not None and (planned.get("target") or planned.get("mask")):
         raise ValueError("a saved perturbation brings its own target and mask")
     known = describe_model(model, weights)
-    network, about = load_model(model, weights, mean=mean, std=std, channels=known.channels)
+    network, about = load_model(
+        model, weights, mean=mean, std=std, output=output, channels=known.channels
+    )
     if not about.trained:
         raise ValueError(f"{model} is untrained: give its weights, or a trained run's folder")
-    splits = load_data(
-        data, classes=about.labels, size=size or about.size, channels=about.channels, **options
-    )
-    return network, splits, read_plan(splits, options.get("void"), perturbation=saved, **planned)
+    wanted: Any = {"classes": about.labels, "size": about.size, "channels": about.channels}
+    given = {name: value for name, value in options.items() if value is not None}
+    splits = load_unseen(data, network.provenance, **wanted | given)
+    return network, splits, read_plan(splits, perturbation=saved, allow_chance=False, **planned)
 
 
-def read_plan(data: Splits, void: int | None, **given: Any) -> Plan:
+def read_plan(data: Splits, **given: Any) -> Plan:
     """A plan whose target and mask are given as a user names them."""
     names = {key: given.pop(key, None) for key in ("name", "target", "mask")}
     target, mask = names["target"], names["mask"]
-    aim = None if target is None else read_target(target, data, void)
+    aim = None if target is None else read_target(target, data)
     if isinstance(aim, int) and data.labelled and aim >= data.classes:
         raise ValueError(f"target {aim} is not among the {data.classes} classes")
     area = None if mask is None else _read_area(Path(mask), data)
     return Plan(target=aim, mask=area, names=names, **given)
 
 
-def read_target(text: str, data: Splits, void: int | None = None) -> int | Tensor:
+def read_target(text: str, data: Splits) -> int | Tensor:
     """A class by its name or else its number, or a scene: a mask image, or `scene:N`."""
     if text.startswith("scene:"):
         return _training_scene(text.removeprefix("scene:"), data)
@@ -69,10 +72,11 @@ def read_target(text: str, data: Splits, void: int | None = None) -> int | Tenso
         raise ValueError(f"target {text!r} is neither a file nor a class such as {some}")
     scene = fit_mask(read_mask(Path(text)), data.shape).long()
     values = dict.fromkeys(scene.unique().tolist(), text)
+    void, first = data.options.void, data.options.first_class
     # Some data sets mark void with the number after their last class, as CamVid does.
-    if void is None and data.classes in values:
+    if void is None and not first and data.classes in values:
         void = data.classes
-    _, table = mask_table(values, None, data.classes, void)
+    _, table = mask_table(values, None, data.classes, void, first)
     return torch.from_numpy(table).long()[scene]
 
 

@@ -1,7 +1,7 @@
 """The paper's networks, and loading and saving a user's model."""
 
 from sat_ext.models.checkpoints import MODEL_FILE, save_model
-from sat_ext.models.load import describe_model, load_model
+from sat_ext.models.load import describe_model, load_model, provenance_of
 from sat_ext.models.model import Description, Model, Normalize
 from sat_ext.models.networks import FCN8s, ResNet20, SmallCNN, SmallFCN, wide_resnet50_2
 
@@ -16,6 +16,7 @@ __all__ = [
     "SmallFCN",
     "describe_model",
     "load_model",
+    "provenance_of",
     "save_model",
     "wide_resnet50_2",
 ]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sat_ext.files import write_file
 from sat_ext.models.model import Description
+from sat_ext.records.provenance import Provenance
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
@@ -43,6 +44,7 @@ def save_model(folder: str | os.PathLike[str], model: nn.Module, description: De
     # One entry, because safetensors writes several in a random order.
     metadata = {"sat_ext": json.dumps({"format_version": FORMAT_VERSION, "model": described})}
     path = Path(folder) / MODEL_FILE
+    (getattr(getattr(model, "module", model), "provenance", None) or Provenance()).save_beside(path)
     write_file(path, save(tensors, metadata))
     return path
 

@@ -18,6 +18,7 @@ from sat_ext.models.checkpoints import (
     weights_file,
 )
 from sat_ext.models.model import Description, Model, Normalize
+from sat_ext.records.provenance import Provenance
 
 PathLike = str | os.PathLike[str]
 
@@ -36,6 +37,7 @@ def load_model(
     size: tuple[int, int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    output: int | str | None = None,
 ) -> tuple[Model, Description]:
     """Build a model on the CPU, in eval mode, and load its weights strictly.
 
@@ -48,6 +50,7 @@ def load_model(
         channels: The images' channels.
         size: The images' (height, width), for the description.
         mean, std: The normalisation that the network expects, where its source does not say.
+        output: The index or key of the logits, if the network returns several things.
     """
     source, known, path = _resolve(spec, weights)
     state = None
@@ -68,6 +71,7 @@ def load_model(
         size=size or known.size,
         mean=known.mean if mean is None else tuple(mean),
         std=known.std if std is None else tuple(std),
+        output=known.output if output is None else output,
     )
     if classes is not None:
         wanted = _with_classes(wanted, classes)
@@ -79,7 +83,15 @@ def load_model(
             raise ValueError(f"{path or spec} does not fit {known.spec}: {error}") from error
     if built.channels and not {len(built.mean), len(built.std)} <= {1, built.channels}:
         raise ValueError(f"mean and std must have one value each, or {built.channels}")
-    return Model(Normalize(built.mean, built.std), network).eval(), built
+    model = Model(Normalize(built.mean, built.std), network, built.output).eval()
+    model.provenance = provenance_of(spec, weights)
+    return model, built
+
+
+def provenance_of(spec: PathLike, weights: PathLike | None = None) -> Provenance | None:
+    """What is recorded of the images that stored weights have learnt from."""
+    path = _resolve(spec, weights)[2]
+    return None if path is None else Provenance.load_beside(path)
 
 
 def _resolve(spec: PathLike, weights: PathLike | None) -> tuple[Source, Description, Path | None]:

@@ -1,11 +1,14 @@
 """A network behind its input normalisation, and the facts needed to rebuild and feed it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from sat_ext.records.provenance import Provenance
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Description:
     """(height, width) of the images that it was trained on."""
     trained: bool = False
     """False if the network or its head is freshly initialised, so that scores mean nothing."""
+    output: int | str | None = None
+    """The index or key of the logits, if the network returns several things."""
 
     @property
     def labels(self) -> tuple[str, ...] | int | None:
@@ -57,10 +62,22 @@ class Normalize(nn.Module):
 class Model(nn.Module):
     """`network(normalize(x))`, for images in [0, 1]."""
 
-    def __init__(self, normalize: Normalize, network: nn.Module) -> None:
+    provenance: Provenance | None = None
+    """The images that it has learnt from; None if its weights are fresh or published."""
+
+    def __init__(
+        self, normalize: Normalize, network: nn.Module, output: int | str | None = None
+    ) -> None:
         super().__init__()
         self.normalize = normalize
         self.network = network
+        self.output = output
 
     def forward(self, x: Tensor) -> Any:
-        return self.network(self.normalize(x))
+        found = self.network(self.normalize(x))
+        if self.output is None:
+            return found
+        if not isinstance(found, Tensor):  # Indexing one would choose an image.
+            with suppress(LookupError, TypeError):
+                return found[self.output]
+        raise ValueError(f"the model's {type(found).__name__} has no {self.output!r} in it")

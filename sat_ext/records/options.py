@@ -2,10 +2,12 @@
 
 import difflib
 from collections.abc import Collection, Mapping
+from dataclasses import fields
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, create_model, model_validator
 
+from sat_ext.data.options import DataOptions
 from sat_ext.records.record import Record
 from sat_ext.registry import METHODS, NORMS
 
@@ -48,25 +50,35 @@ def described(description: str, default: Any = None, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
 
 
-class Inputs(Options):
+_WRITTEN = {
+    "size": Several[PositiveInt],
+    "pixel_range": Several[float],
+    "classes": int | Several[str],
+}
+_reading: Any = {
+    option.name: (_WRITTEN.get(option.name, option.type) | None, described(option.metadata["help"]))  # type: ignore[operator]
+    for option in fields(DataOptions)
+    if option.name not in ("preprocess", "memory")
+}
+_Reading: Any = create_model("Reading", __base__=Options, **_reading)
+
+
+class Inputs(_Reading):
     """The data and the model."""
 
     data: str = Field(
-        description="A folder, an .npz archive, cifar10, fashion-mnist, fashion-sample, "
-        "imagenet200:DIR, cityscapes:DIR or camvid:DIR."
+        description="A folder, an .npz archive, a CSV table, cifar10, fashion-mnist, "
+        "fashion-sample, imagenet200:DIR, cityscapes:DIR or camvid:DIR."
     )
     model: str = Field(
         description="resnet20, wrn50-2, fcn8s, small-cnn or small-fcn (each also as NAME:WIDTH), "
         "torchvision/NAME, timm/NAME, package.module:factory or a trained run's folder."
     )
     weights: str | None = described("Load the weights of this checkpoint or run's folder.")
-    size: Several[PositiveInt] | None = described("Resize images to this, not to the model's size.")
     mean: Several[float] | None = described("The network expects this mean to be subtracted.")
     std: Several[float] | None = described("It expects images divided by this deviation.")
-    void: int | None = described("Masks mark unlabelled pixels with this value, besides 255.")
-    held_out: float | None = described("Test on this share if there is no test split; 0.2.")
-    split_seed: int | None = described("This seed chooses the held-out images; 0.")
-    validation: bool | None = described("Test on a validation split, not on the test split.")
+    output: int | str | None = described("Of several outputs, this index or key has the logits.")
+    inherit: bool | None = described("Read the data as the model's training did; on by default.")
 
     def keywords(self) -> dict[str, Any]:
         """Those that were given, as the loading functions take them."""

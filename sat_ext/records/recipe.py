@@ -44,7 +44,7 @@ class RecipeTable(Inputs):
     pretrain: dict[str, Any] | None = None
     train: dict[str, Any] = Field({})
     grid: Several[Any] = Field(min_length=1)
-    attack: Several[Any] = ()
+    attack: Several[Any] = Field(({},), min_length=1)
 
 
 class AttackTable(AttackOptions):

@@ -29,6 +29,7 @@ class Data(Record):
     """A checksum of the test split. Version 1 has none."""
     source: str | None = None
     """Where it was read from, with the options that were not the defaults."""
+    notices: list[str] = Field([])
 
 
 class Scores(Record):
@@ -128,6 +129,7 @@ class Entry(Record):
     settings: Training | None = None
     training_unit: Unit = GREY_LEVELS
     history: list[Epoch] = Field([])
+    execution: str | None = None
     attack: Attack | None = None
     ladder: Ladder | None = None
     pgd: Pgd | None = None
@@ -180,11 +182,15 @@ class Run(Record):
                     raise ValueError("not a results file of sat_ext")
 
 
+def unusual(options: Json) -> Json:
+    """Without those that say what leaving them out would say."""
+    usual = {"held_out": 0.2, "split_seed": 0, "validation": False, "norm": "linf"}
+    return {key: value for key, value in options.items() if value not in (None, usual.get(key))}
+
+
 def data_source(data: str, options: Json) -> str:
-    """In words, where data is and how it was divided."""
-    usual = {"held_out": 0.2, "split_seed": 0, "validation": options.get("validation")}
-    unusual = (f"{k} {v}" for k, v in options.items() if v is not None and v != usual.get(k))
-    return ", ".join([os.path.normpath(data), *unusual])
+    """In words, where data is and how it was read."""
+    return ", ".join([os.path.normpath(data), *(f"{k} {v}" for k, v in unusual(options).items())])
 
 
 def _add_norms(run: Json) -> Json:

@@ -3,6 +3,7 @@
 Each figure is a function from `load(folder, ...)`, or a part of it, to a matplotlib `Figure`.
 """
 
+from sat_ext.records.folder import REPORT_FILE
 from sat_ext.report.charts import (
     error_against_radius,
     pareto_front,
@@ -11,7 +12,7 @@ from sat_ext.report.charts import (
     training_curves,
 )
 from sat_ext.report.findings import finding, most_robust
-from sat_ext.report.page import REPORT_FILE, write_report
+from sat_ext.report.page import write_report
 from sat_ext.report.pictures import perturbations, perturbed_images, segmentation_panel
 from sat_ext.report.runs import Result, comparisons, load
 

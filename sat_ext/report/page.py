@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -14,17 +15,18 @@ import jinja2
 from matplotlib.figure import Figure
 
 from sat_ext.files import write_file
+from sat_ext.records.folder import REPORT_FILE, claimed, is_our_page, locked
 from sat_ext.records.results import RESULTS_FILE
 from sat_ext.report import charts, pictures, tables
 from sat_ext.report.findings import choice, featured, finding, most_robust, percent
 from sat_ext.report.paper import paper_points
-from sat_ext.report.runs import Result, comparisons, load, printable
+from sat_ext.report.runs import Result, comparisons, headings, load, printable
 from sat_ext.report.style import NothingToDraw, colour
 
-REPORT_FILE = "report.html"
 FIGURES_FOLDER = "report-figures"
 _DPI = 150
 _FEATURED = 4
+_SIGNATURE = "sat-ext report"
 
 PathLike = str | os.PathLike[str]
 
@@ -40,11 +42,34 @@ def write_report(*folders: PathLike, out: PathLike | None = None) -> Path:
     if not results or (out is None and len(homes) > 1):
         raise ValueError("give one run's folder, or several and a folder to write to")
     target = Path(results[0].folder if out is None else out)
-    if (target / RESULTS_FILE).exists() and homes != {target.resolve()}:
-        raise FileExistsError(f"{target} holds a run with a report of its own: choose a new folder")
+    own = homes == {target.resolve()} and (target / RESULTS_FILE).exists()
+    with locked(target) if own else claimed(target, "report"):
+        _replace(target, *_drawn(results))
+    return target / REPORT_FILE
 
+
+def _replace(target: Path, page: str, images: dict[str, bytes]) -> None:
+    """Only files that an earlier report wrote are overwritten or deleted."""
+    path, figures, listed = target / REPORT_FILE, target / FIGURES_FOLDER, []
+    if is_our_page(path):
+        listed = re.findall(r'<span class="file">([\w-]+\.png)</span>', path.read_text("utf-8"))
+    unlisted = [figures / name for name in images if name not in listed]
+    for taken in filter(Path.exists, (path, *unlisted)):
+        if not taken.is_file() or _SIGNATURE.encode() not in taken.read_bytes():
+            raise FileExistsError(f"{taken} is not from a report: move it, or write elsewhere")
+    for name, png in images.items():
+        write_file(figures / name, png)
+    for name in set(listed) - set(images):
+        (figures / name).unlink(missing_ok=True)
+    write_file(path, page.encode(errors="replace"))
+
+
+def _drawn(results: list[Result]) -> tuple[str, dict[str, bytes]]:
     groups, images = comparisons(results), {}
-    sections = [_section(group) for group in groups]
+    sections: list[dict[str, Any]] = [
+        _section(group) | {"heading": heading}
+        for group, heading in zip(groups, headings(groups), strict=True)
+    ]
     for number, section in enumerate(sections, 1):
         for name, figure in section["figures"].items():
             figure["file"] = f"{name}-{number}.png" if len(groups) > 1 else f"{name}.png"
@@ -56,15 +81,7 @@ def write_report(*folders: PathLike, out: PathLike | None = None) -> Path:
         failures=[failure for run in runs.values() for failure in run.failures],
         folder=FIGURES_FOLDER,
     )
-
-    for name, png in images.items():
-        write_file(target / FIGURES_FOLDER / name, png)
-    write_file(target / REPORT_FILE, page.encode(errors="replace"))
-    for name, _, _ in _drawings(results, results):  # An earlier report may have had more.
-        for old in (target / FIGURES_FOLDER).glob(f"{name}*.png"):
-            if old.name not in images and old.stem.rstrip("-0123456789") == name:
-                old.unlink()
-    return target / REPORT_FILE
+    return page, images
 
 
 def _section(results: list[Result]) -> dict[str, Any]:
@@ -121,7 +138,7 @@ def _rendered(figure: Figure) -> dict[str, Any]:
     with warnings.catch_warnings():
         # A letter that no font here has shows as a box, which is warning enough.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure.savefig(buffer, format="png", dpi=_DPI)
+        figure.savefig(buffer, format="png", dpi=_DPI, metadata={"Software": _SIGNATURE})
     width, height = (round(inches * 100) for inches in figure.get_size_inches())
     return {"png": buffer.getvalue(), "width": width, "height": height}
 

@@ -106,14 +106,28 @@ def comparisons(results: Iterable[Result]) -> list[list[Result]]:
     return sorted(groups, key=lambda g: (not g[0].entry.rate, not g[0].entry.attack, -len(g)))
 
 
-def heading(result: Result) -> str:
-    return f"{result.data_name}, {result.trial}"
+def headings(groups: Sequence[Sequence[Result]]) -> list[str]:
+    """Each group's data and attack. Where two would read the same, it adds what differs."""
+    firsts, lines = [group[0] for group in groups], []
+    for first in firsts:
+        twins = [r for r in firsts if (r.data_name, r.trial) == (first.data_name, first.trial)]
+        columns = zip(_particulars(first), *map(_particulars, twins), strict=True)
+        apart = "; ".join(own for own, *others in columns if own and len(set(others)) > 1)
+        lines.append(printable(f"{first.data_name}, {first.trial}" + f" ({apart})" * bool(apart)))
+    return lines
+
+
+def _particulars(result: Result) -> list[str | None]:
+    data, aim = result.run.data, result.attack.aim if result.entry.attack else None
+    shape, names = "x".join(map(str, data.shape)), ", ".join(result.class_names[:3])
+    classes = f"{len(data.class_names)} classes, from {names}"
+    return [data.source, shape, classes, data.id and f"test set {data.id}", aim and f"aim {aim}"]
 
 
 def require_comparable(results: Sequence[Result]) -> None:
     if len(groups := comparisons(results)) > 1:
         raise ValueError(
-            f"these results are not comparable ({'; '.join(heading(g[0]) for g in groups)}): "
+            f"these results are not comparable ({' / '.join(headings(groups))}): "
             "take one group of sat_ext.report.comparisons(results)"
         )
 
@@ -136,12 +150,18 @@ def _grouped(
 
 
 def _same_data(a: Result, b: Result) -> bool:
-    one, other = ((r.data_name, r.run.data.class_names, r.run.data.shape) for r in (a, b))
-    return one == other
+    """By content. Version 1 has no id for that, but a name and sometimes a path."""
+    one, other = a.run.data, b.run.data
+    if (one.class_names, one.shape) != (other.class_names, other.shape):
+        return False
+    if one.id and other.id:
+        return one.id == other.id
+    return a.data_name == b.data_name and len({one.source, other.source} - {None}) < 2
 
 
 def _comparable(a: Result, b: Result) -> bool:
-    return (a.trial, a.target) == (b.trial, b.target) and _same_data(a, b)
+    aims = {result.attack.aim for result in (a, b) if result.entry.attack} - {None}
+    return (a.trial, a.target) == (b.trial, b.target) and len(aims) < 2 and _same_data(a, b)
 
 
 def _same_model(a: Result, b: Result) -> bool:
@@ -163,7 +183,7 @@ def _joined(results: list[Result]) -> list[Result]:
     trained, absorbed = [result for result in results if result.entry.settings], set()
     for result in (result for result in results if not result.entry.settings):
         if other := next((other for other in trained if _same_model(result, other)), None):
-            learnt = ("name", "parent", "settings", "training_unit", "history")
+            learnt = ("name", "parent", "settings", "training_unit", "history", "execution")
             result.entry = result.entry.but(**{key: getattr(other.entry, key) for key in learnt})
             result.label = other.label
             if _same_data(result, other):

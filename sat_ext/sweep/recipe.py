@@ -1,5 +1,6 @@
 """From a recipe's tables to the runs and attacks that they mean."""
 
+import math
 import os
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,7 @@ from sat_ext.registry import METHODS
 from sat_ext.training.settings import RADII, Settings, parse_radius
 
 _ANY_FOLDER = ":DIR"
+MOST_COMBINATIONS = 10_000
 _SETTINGS = [field.name for field in fields(Settings)]
 _HOMES = {
     "[train] or [grid]": _SETTINGS,
@@ -82,18 +84,22 @@ def parse_recipe(table: Mapping[str, Any]) -> Recipe:
         check_keys(top.train, _SETTINGS, _HOMES)
         if varied := [key for key, value in top.train.items() if _values(key, value) != [value]]:
             raise ValueError(f"{varied[0]} has a list of values, which belongs in [grid]")
-    grid = []
+    grid: list[tuple[Settings, tuple[str, ...]]] = []
     for axes in top.grid:
         with within("[grid]"):
             check_keys(axes, _SETTINGS, _HOMES)
             choices = [_values(key, value) for key, value in axes.items()]
+            if (count := len(grid) + math.prod(map(len, choices))) > MOST_COMBINATIONS:
+                raise ValueError(
+                    f"{count:,} combinations are over the limit of {MOST_COMBINATIONS:,}"
+                )
         with within("[grid] or [train]"):
             for values in product(*choices):
                 chosen = {"norm": top.norm} | top.train | dict(zip(axes, values, strict=True))
                 grid.append((_settings(chosen), tuple(axes)))
     with within("[attack]"):
         norms = tuple(dict.fromkeys(settings.norm for settings, _ in grid))
-        attacks = [attack for part in top.attack or ({},) for attack in _attacks(part, norms)]
+        attacks = [attack for part in top.attack for attack in _attacks(part, norms)]
         folders = [attack.folder.lower() for attack in attacks]
         if twice := [folder for folder in folders if folders.count(folder) > 1]:
             raise ValueError(f"two attacks are called {twice[0]}: give each a name")

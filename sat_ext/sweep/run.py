@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
-from sat_ext.evaluation.assessment import Plan, assess, run_of
+from sat_ext.evaluation.assessment import Plan, assess
 from sat_ext.evaluation.inputs import read_plan
+from sat_ext.evaluation.outputs import holding, run_of
 from sat_ext.evaluation.robustness import Trial
 from sat_ext.models import Description, Model, load_model
+from sat_ext.records.folder import require_ours
 from sat_ext.records.record import difference
 from sat_ext.records.results import RESULTS_FILE, Entry, Failure, Run
 from sat_ext.records.tensors import checksum
@@ -41,8 +43,9 @@ class Sweep:
         self, recipe: Recipe, out: str | os.PathLike[str], device: torch.device | str = "cpu"
     ) -> None:
         self.recipe, self.out, self.device = recipe, Path(out), torch.device(device)
+        require_ours(self.out, "sweep")
         seed = recipe.pretrain.seed if recipe.pretrain else 0
-        self._start, self._about, self.data = load_for_training(**recipe.inputs, seed=seed)
+        self.start, self._about, self.data = load_for_training(**recipe.inputs, seed=seed)
         if not (recipe.pretrain or self._about.trained):
             raise ValueError(
                 f"{recipe.inputs['model']} is not trained for these classes: "
@@ -51,16 +54,14 @@ class Sweep:
         self.cells: dict[str, Settings | None] = {PRETRAINED: recipe.pretrain}
         """The starting model first, whose settings are None unless the sweep trains it."""
         self.cells |= distinct_cells(recipe.grid, self.data)
-        self.entries: list[Entry] = []
         self.failures: list[Failure] = []
+        """The cells that failed in the last call of `run`."""
         self._plans = [(attack, self._plan(attack)) for attack in recipe.attacks]
-        self._origin = identify(self._start, self.data, recipe.pretrain or Settings())
-        self._origin["normalisation"] = checksum(self._start.normalize.buffers())
-        if (self.out / RESULTS_FILE).exists() and Run.load(self.out).command != "sweep":
-            raise FileExistsError(
-                f"{self.out} holds the results of another run: choose a new folder"
-            )
+        origin = identify(self.start, self.data, recipe.pretrain or Settings())
+        origin["normalisation"] = checksum(self.start.normalize.buffers())
+        self._origin = {f"starting {key}": value for key, value in origin.items()}
         self.finished = [name for name in self.cells if self._is_finished(name)]
+        self._earlier()
 
     def run(
         self,
@@ -72,23 +73,34 @@ class Sweep:
         The arguments make progress callbacks from a cell's name. After each cell the results and
         the CSV are up to date.
         """
-        self.entries, self.failures = [], []
-        for name in self.cells:
-            outcome: list[dict[str, Any]] | Exception
-            try:
-                self.entries += (entries := self._cell(name, training, attacking))
-                outcome = [entry.to_json() for entry in entries]
-            except Exception as error:
-                # Only divergence strikes all ranks at once; otherwise the others would hang.
-                if name == PRETRAINED or (
-                    ranks.world_size() > 1 and not isinstance(error, Diverged)
-                ):
-                    raise
-                self.failures.append(Failure(name=name, error=str(error) or type(error).__name__))
-                outcome = error.with_traceback(None)  # Its frames hold the cell's GPU memory.
-            if ranks.rank() == 0:
-                self._write()
-            yield name, outcome
+        with holding(self.out, "sweep"):
+            (rows, failed), self.failures = self._earlier(), []
+            for name in self.cells:
+                outcome: list[dict[str, Any]] | Exception
+                failed.pop(name, None)
+                try:
+                    entries = self._cell(name, training, attacking)
+                    rows |= {entry.folder: entry for entry in entries}
+                    outcome = [entry.to_json() for entry in entries]
+                except Exception as error:
+                    # Only divergence strikes all ranks at once; otherwise the others would hang.
+                    alone = ranks.world_size() > 1 and not isinstance(error, Diverged)
+                    if name == PRETRAINED or alone:
+                        raise
+                    failed[name] = Failure(name=name, error=str(error) or type(error).__name__)
+                    self.failures.append(failed[name])
+                    outcome = error.with_traceback(None)  # Its frames hold the cell's GPU memory.
+                if ranks.rank() == 0:
+                    self._write(list(rows.values()), list(failed.values()))
+                yield name, outcome
+
+    def _earlier(self) -> tuple[dict[str, Entry], dict[str, Failure]]:
+        """The rows that are there, of whichever recipe. All must have had this start and data."""
+        if not (self.out / RESULTS_FILE).exists():
+            return {}, {}
+        run = Run.load(self.out)
+        rows = {e.folder: e for e in run.models if self._saved(e.folder, self._origin)}
+        return rows, {failure.name: failure for failure in run.failures}
 
     def _cell(self, name: str, training: Training, attacking: Attacking) -> list[Entry]:
         settings, trained = self.cells[name], {}
@@ -130,7 +142,7 @@ class Sweep:
     def _model(self, path: str | None) -> tuple[Model, Description]:
         """A copy of the one in a cell's folder, or for None of the one that the recipe names."""
         if path is None or (path == PRETRAINED and self.recipe.pretrain is None):
-            return copy.deepcopy(self._start), self._about
+            return copy.deepcopy(self.start), self._about
         return load_model(self._about.spec, self.out / path)
 
     def _plan(self, attack: Attack) -> Plan:
@@ -138,13 +150,12 @@ class Sweep:
             raise ValueError(f"the {attack.method.name} attack is for classification only")
         given = attack.table.model_dump(exclude={"options", "budget"}, exclude_none=True)
         given |= {"method": attack.method, "norm": attack.norm}
-        return read_plan(self.data, self.recipe.inputs.get("void"), **given)
+        return read_plan(self.data, **given)
 
     def _identity(self, name: str, plan: Plan) -> dict[str, Any]:
         """All that decides a measurement. Paths are no part of it, so folders may move."""
         settings = self.cells[name]
-        origin = {f"starting {key}": value for key, value in self._origin.items()}
-        return origin | (asdict(settings) if settings else {}) | plan.identity(self.data)
+        return self._origin | (asdict(settings) if settings else {}) | plan.identity(self.data)
 
     def _saved(self, folder: str, identity: dict[str, Any]) -> Entry | None:
         if not (self.out / folder / RESULTS_FILE).exists():
@@ -170,8 +181,8 @@ class Sweep:
     def _run(self, command: str, entries: list[Entry], **more: Any) -> Run:
         return run_of(command, self.data, entries, arguments=self.recipe.inputs, **more)
 
-    def _write(self) -> None:
+    def _write(self, entries: list[Entry], failures: list[Failure]) -> None:
         loss = self.recipe.max_accuracy_loss
-        run = self._run("sweep", self.entries, max_accuracy_loss=loss, failures=self.failures)
+        run = self._run("sweep", entries, max_accuracy_loss=loss, failures=failures)
         run.save(self.out)
         write_csv(self.out / CSV_FILE, run)

@@ -1,8 +1,7 @@
 """A run's folder: whose it is, and the checkpoint from which the run goes on."""
 
-import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from sat_ext.data import Split, Splits, TensorSplit
+from sat_ext.evaluation.outputs import holding
 from sat_ext.files import write_json
-from sat_ext.models import MODEL_FILE
+from sat_ext.records.folder import CHECKPOINT_FILE
 from sat_ext.records.record import difference
 from sat_ext.records.results import RESULTS_FILE
 from sat_ext.records.tensors import TensorFormat, checksum
 from sat_ext.runtime import ranks
 from sat_ext.training.settings import Settings
 
-CHECKPOINT_FILE = "checkpoint.safetensors"
 HISTORY_FILE = "history.json"
 _FORMAT = TensorFormat(
     "checkpoint", [lambda facts: facts | {"run": {"norm": "linf"} | facts["run"]}], one_entry=True
@@ -62,12 +61,10 @@ class RunFolder:
     @contextmanager
     def open(self) -> Iterator[tuple[Position, dict[str, Tensor]]]:
         """Hold the folder, and yield where the run stood and its state there (empty if new)."""
-        with ExitStack() as stack:
+        with holding(self.path, "train"):
             found: list[Any] = [None]
             if ranks.rank() == 0:
                 try:
-                    self.path.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(_locked(self.path))
                     found[0] = self._read()
                 except (ValueError, OSError) as error:
                     found[0] = error  # Or the other ranks would report a lost connection.
@@ -97,34 +94,8 @@ class RunFolder:
                     f"{self.path} holds a different run (other {other}); choose another folder"
                 )
             position = Position(**facts)
-        elif taken := [*self.path.glob("[!.]*.safetensors"), *self.path.glob(RESULTS_FILE)]:
+        elif taken := [*sorted(self.path.glob("[!.]*.safetensors")), *self.path.glob(RESULTS_FILE)]:
             raise FileExistsError(
                 f"{self.path} holds the {taken[0].name} of a different run; choose another folder"
             )
-        for name in (CHECKPOINT_FILE, HISTORY_FILE, MODEL_FILE, RESULTS_FILE):
-            for left_by_a_kill in self.path.glob(f".{name.replace('.', '.????????.tmp.')}"):
-                left_by_a_kill.unlink()
         return position, state
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keep a second run out. The system frees the lock however the process ends."""
-    if not os.access(folder, os.W_OK):
-        raise PermissionError(f"{folder} is not writable")
-    if os.name != "posix":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FileExistsError(f"{folder} is in use by another run") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
-        yield
-    finally:
-        os.close(descriptor)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from sat_ext.data import Splits, load_data
-from sat_ext.models import Description, Model, describe_model, load_model
+from sat_ext.data import Splits
+from sat_ext.evaluation.unseen import load_unseen
+from sat_ext.models import Description, Model, describe_model, load_model, provenance_of
 
 PathLike = str | os.PathLike[str]
 
@@ -21,16 +22,20 @@ def load_for_training(
     size: int | tuple[int, int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    output: int | str | None = None,
     **data_options: Any,
 ) -> tuple[Model, Description, Splits]:
     """The data at the model's image size and channels, and the model with the data's classes.
 
-    Fresh weights are drawn from `seed`, so that a restarted run finds the same ones. The other
-    arguments are those of `load_data` and `load_model`.
+    Fresh weights are drawn from `seed`, so that a restarted run finds the same ones. Stored weights
+    bring the data options of their training, unless `inherit` is false. The other arguments are
+    those of `load_data` and `load_model`.
     """
     known = describe_model(model, weights)
     data_options.setdefault("channels", known.channels)
-    splits = load_data(data, size=size or known.size, **data_options)
+    splits = load_unseen(
+        data, provenance_of(model, weights), size=size or known.size, **data_options
+    )
     if not splits.labelled:
         raise ValueError(f"{data} has no labels to train on")
     channels, height, width = splits.shape
@@ -44,5 +49,6 @@ def load_for_training(
             size=(height, width),
             mean=mean,
             std=std,
+            output=output,
         )
     return network, description, splits

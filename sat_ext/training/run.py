@@ -1,20 +1,27 @@
 """From a model and data to a hardened model and its results."""
 
 import os
+import shutil
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from sat_ext.data import Augment, Loader, Split, Splits
-from sat_ext.evaluation.assessment import Plan, assess, model_id, run_of
+from sat_ext.data import Augment, Loader, Split, Splits, among
+from sat_ext.evaluation.assessment import Plan, assess
+from sat_ext.evaluation.outputs import model_id, run_of
 from sat_ext.evaluation.robustness import Trial
 from sat_ext.evaluation.scoring import evaluate
+from sat_ext.evaluation.unseen import reading_of, unseen
 from sat_ext.models import Description, Model, Normalize, save_model
+from sat_ext.records.provenance import Provenance
+from sat_ext.records.record import difference
 from sat_ext.records.results import RESULTS_FILE, Entry, Run
 from sat_ext.registry import NORMS
 from sat_ext.runtime import ranks
@@ -60,13 +67,21 @@ def train(
     Raises:
         Diverged: The loss or the weights blew up. The last checkpoint is from before that.
     """
+    if not isinstance(data, Splits):
+        raise TypeError(
+            f"train takes the Splits of sat_ext.data.load_data, not a {type(data).__name__}: for "
+            "a loader of your own, use sat_ext.SharedAdversarialLoss in your own loop"
+        )
     if not data.labelled:
         raise ValueError(f"{data.name} has no labels to train on")
     model = unwrap(model) if device is None else unwrap(model).to(device)
     device = next(model.parameters(), torch.empty(0)).device
+    provenance = getattr(model, "provenance", None)
+    data = unseen(data, provenance)
     trained = description is not None and _has_learnt(description)
     settings = settings.resolved(dense=data.dense, trained=trained, **asdict(data.augment))
     folder = None if out is None else RunFolder(Path(out), identify(model, data, settings))
+    data, provenance = _learning(data, provenance or Provenance(complete=True))
     whole, description = _described(model, description, data)
     parent = model_id(whole)
 
@@ -74,9 +89,9 @@ def train(
         if ranks.rank() == 0:
             save_model(path, whole, description)
 
-    def record(entry: Entry) -> None:
+    def record(entry: Entry, **more: Any) -> None:
         if folder and ranks.rank() == 0:
-            run_of("train", data, [entry]).save(folder.path)
+            run_of("train", data, [entry], **more).save(folder.path)
 
     # A fiftieth of an epoch's images keeps the curve's cost to a few percent of the epoch's.
     watched = data.test.spread(max(len(data.train) // 50, 8 if data.dense else 128))
@@ -89,16 +104,21 @@ def train(
 
     opened: Any = folder.open() if folder else nullcontext((Position(), {}))
     with opened as (position, state):
+        model.provenance = whole.provenance = provenance  # type: ignore[assignment]
         with _training(model, device):
             step, loader = prepare_step(model, data, settings, device)
             if state:
                 step.restore(state)
                 state.clear()
             Loop(step, loader, settings, position, folder, progress).run(end_epoch)
+        execution = str(step.execution)
         del step, loader  # Scoring may need their memory.
         if folder:
             save(folder.path)
-        entry = _finished_entry(folder) or Entry.parse(
+        measuring = plan.identity(data) if plan else {}
+        if entry := _finished_entry(folder, measuring):
+            return entry.to_json()
+        entry = Entry.parse(
             {
                 "name": name or (folder.path.resolve().name if folder else settings.defense),
                 "id": model_id(whole),
@@ -108,22 +128,50 @@ def train(
                 "settings": asdict(settings),
                 "training_unit": NORMS[settings.norm].unit,
                 "history": position.history,
+                "execution": execution,
             }
         )
         record(entry)
-        if plan is not None and entry.attack is None:
+        if plan is not None:
             path = folder.path if folder else None
             found = assess(model, data, plan, out=path, progress=attacking)
-            record(entry := entry.measured(found).but(id=entry.id))
+            record(entry := entry.measured(found).but(id=entry.id), identity=measuring)
     return entry.to_json()
 
 
-def _finished_entry(folder: RunFolder | None) -> Entry | None:
-    """What an earlier call of this very run has measured."""
+def _learning(data: Splits, before: Provenance) -> tuple[Splits, Provenance]:
+    """The data without test images that it also trains on, and the provenance after training."""
+    learnt = data.train.content_digests()
+    # Of streamed files, `load_data` finds only the copies with the same bytes.
+    if (copies := among(data.test, learnt)).all():
+        raise ValueError(f"every test image of {data.name} is also a training image")
+    if copies.any():
+        notice = f"left out {int(copies.sum()):,} test images that are copies of training images"
+        warnings.warn(notice, stacklevel=3)
+        test = data.test.subset((~copies).nonzero()[:, 0])
+        data = replace(data, test=test, notices=(*data.notices, notice))
+    return data, before.then(learnt.numpy(), data.test.content_digests().numpy(), reading_of(data))
+
+
+def _finished_entry(folder: RunFolder | None, measuring: dict[str, Any]) -> Entry | None:
+    """What an earlier call of this very run has measured, unless it measured in another way."""
     entry = None
     if folder and ranks.rank() == 0 and (folder.path / RESULTS_FILE).exists():
-        (entry,) = Run.load(folder.path).models
+        run = Run.load(folder.path)
+        if not difference(run.identity, measuring):
+            (entry,) = run.models
+        elif run.models[0].attack:
+            _set_aside(folder.path)
     return ranks.first_rank_value(entry)
+
+
+def _set_aside(folder: Path) -> None:
+    """Keep a measurement that is about to be replaced, in a folder that a report can read."""
+    aside = next(path for n in count(1) if not (path := folder / f"earlier-{n}").exists())
+    aside.mkdir()
+    for pattern in ("perturbation.*", "examples.safetensors", RESULTS_FILE):
+        for path in folder.glob(pattern):
+            shutil.copy(path, aside)
 
 
 def prepare_step(

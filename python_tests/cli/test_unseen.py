@@ -1,0 +1,142 @@
+"""A model is scored only on images that it has not learnt from, however they are presented."""
+
+import copy
+import io
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import sat_ext
+from sat_ext.data import DataNotice, load_data
+from sat_ext.evaluation.assessment import Plan, assess
+from sat_ext.evaluation.inputs import load_for_attack
+from sat_ext.models import load_model
+from sat_ext.results import read_results
+from sat_ext.training.inputs import load_for_training
+from sat_ext.training.settings import Settings
+
+
+def images(split):
+    return {split.read(row)[0].numpy().tobytes() for row in range(len(split))}
+
+
+def renamed():
+    for path in Path("photos").glob("*/*.png"):
+        (folder := Path("moved/train", path.parent.name)).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder / f"copy of {path.name}")
+    return "moved"
+
+
+def repacked():
+    paths = sorted(Path("photos").glob("*/*.png"))
+    x, y = [np.array(Image.open(p)) for p in paths], ["ab".index(p.parent.name) for p in paths]
+    np.savez("packed.npz", x=x, y=y)
+    return "packed.npz"
+
+
+@pytest.mark.parametrize("again", [renamed, repacked])
+def test_the_same_images_in_another_form_get_the_same_score(sat, again):
+    sat("train --out run")
+    data, original = again(), load_data("photos")
+    assert images(load_data(data).test) & images(original.train)
+    printed = sat(f"attack --data {data} --model run --out scored")
+    assert "that the model has learnt from" in printed
+    trained, scored = read_results("run"), read_results("scored")
+    assert scored["models"][0]["accuracy"] == trained["models"][0]["accuracy"]
+    assert scored["data"]["id"] == trained["data"]["id"]
+    for memory in (None, 0):
+        with pytest.warns(DataNotice):
+            _, splits, _ = load_for_attack(
+                data, "small-cnn:4", "run/model.safetensors", memory=memory
+            )
+        assert images(splits.test) == images(original.test)
+        assert images(splits.train) == images(original.train)
+
+
+def test_the_options_of_the_training_are_taken_unless_others_are_given(sat):
+    sat("train --out run --held-out 0.3 --split-seed 1")
+    printed = sat("attack --model run --out same")
+    assert "took held_out 0.3, split_seed 1 from" in printed and "left out" not in printed
+    assert read_results("same")["data"]["id"] == read_results("run")["data"]["id"]
+    assert "left out 12 test images" in sat("attack --model run --held-out 0.5 --out wider")
+    assert "took held" not in sat("attack --model run --no-inherit --out plain")
+    assert "learnt from every test image" in sat("attack --model run --validation --out no", 1)
+
+
+def test_void_is_inherited(sat):
+    masks = np.random.default_rng(0).integers(3, size=(20, 8, 8), dtype=np.uint8)
+    np.savez("scenes.npz", x=masks * 100, y=masks)
+    sat("train --data scenes.npz --model small-fcn:4 --void 0 --out run")
+    assert "took void 0" in sat("attack --data scenes.npz --model run --out scored")
+    (trained,), (scored,) = (read_results(name)["models"] for name in ("run", "scored"))
+    assert scored["mean_iou"] == trained["mean_iou"]
+
+
+def test_fine_tuning_remembers_the_parents_images(sat):
+    sat("train --out parent")
+    others = np.random.default_rng(1).integers(256, size=(40, 8, 8), dtype=np.uint8)
+    np.savez("others.npz", x=others, y=np.arange(40) % 2, class_names=["a", "b"])
+    sat("train --data others.npz --model parent --out child")
+    parent, child = (read_results(name)["models"][0] for name in ("parent", "child"))
+    assert child["parent"] == parent["id"] != child["id"]
+    with pytest.warns(DataNotice, match="left out"):
+        _, splits, _ = load_for_attack(renamed(), "child")
+    assert not images(splits.test) & images(load_data("photos").train)
+
+
+def test_weights_alone_tell_nothing_and_say_that_they_cannot_be_checked(sat):
+    sat("train --out run")
+    shutil.copy("run/model.safetensors", "published.safetensors")
+    assert "cannot be checked" not in sat("attack --model run --out known")
+    assert "cannot be checked" in sat("train --weights published.safetensors --out child")
+    assert "cannot be checked" in sat("attack --model child --out unknown")
+    model, _ = load_model("run")
+    torch.save(model, pickled := io.BytesIO())
+    assert copy.deepcopy(model).provenance.learnt[0].tobytes()[:8] not in pickled.getvalue()
+    assert torch.load(io.BytesIO(pickled.getvalue()), weights_only=False).provenance is None
+
+
+def test_a_module_of_ones_own_remembers_too(sat, device):
+    model, data = nn.Sequential(nn.Flatten(), nn.Linear(64, 2)), load_data("photos")
+    entry = sat_ext.train(model, data, Settings("none", epochs=2, batch_size=8), device=device)
+    with pytest.warns(DataNotice, match="left out"):
+        found = assess(model, load_data(renamed()), Plan(0.1, budget=200, analyses=False))
+    assert (found.accuracy, found.attack.scores.images) == (entry["accuracy"], 12)
+    with pytest.raises(TypeError, match=r"takes the Splits.*not a DataLoader"):
+        sat_ext.train(model, torch.utils.data.DataLoader(data.train))
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(64, 2), nn.Linear(64, 2)
+
+    def forward(self, x):
+        return self.first(x.flatten(1)), self.second(x.flatten(1))
+
+
+def test_the_chosen_output_is_trained_and_stored(sat):
+    Path("two_heads.py").write_text(f"from {__name__} import TwoHeads")
+    model = "--model two_heads:TwoHeads"
+    assert "--output" in sat(f"train {model} --out unsure", 1)
+    assert "no 2 in it" in sat(f"train {model} --output 2 --out wrong", 1)
+    sat(f"train {model} --output 1 --out run")
+    sat(f"attack {model} --weights run --out scored")
+    network, _, data = load_for_training("photos", "two_heads:TwoHeads", "run")
+    x, y = data.test.tensors()
+    accuracy = (network.network(x)[1].argmax(1) == y).float().mean().item()
+    assert read_results("scored")["models"][0]["accuracy"] == pytest.approx(accuracy)
+
+
+def test_a_command_begins_with_what_it_understood(sat):
+    first, *rest = sat("train --out run --mean 0.4 --std 0.2").splitlines()
+    assert first.startswith(
+        "photos: 48 training and 12 test images of 1x8x8, with 2 classes (a, b)"
+    )
+    assert "less 0.4, divided by 0.2" in rest[1]
+    assert sat("attack --model run --out scored").splitlines()[:2] == [first, rest[0]]
