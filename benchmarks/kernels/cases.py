@@ -55,11 +55,14 @@ def all_cases() -> list[Case]:
     logits = [(kind, shape, 1) for kind, shape in LOGITS]
     shapes = {
         "heap_step_": BATCHES,
+        "l2_heap_step_": BATCHES,
         "loss_with_grad": logits,
         "heap_sum": [*BATCHES, STEM_ACTIVATIONS],
         "heap_apply": BATCHES,
         "sign_step_": whole,
         "linf_clip_": whole,
+        "l2_step_": whole,
+        "l2_clip_": whole,
         "loss": logits,
     }
     return [
@@ -70,5 +73,5 @@ def all_cases() -> list[Case]:
         )
         # Leaves out what would repeat another case: the perturbation is always fp32.
         if not (layout == "nhwc" and (len(shape) == 2 or shape[1] == 1))
-        and not (op == "linf_clip_" and dtype == "bf16")
+        and not (op.endswith("clip_") and dtype == "bf16")
     ]

@@ -18,6 +18,7 @@ from sat_ext import ops
 from .cases import Case
 
 EPS, STEP = 8 / 255, 2 / 255
+L2_EPS, L2_STEP = 0.5, 0.125
 SMOOTHING, VOID = 0.1, 255
 
 
@@ -173,6 +174,79 @@ def heap_step_(case: Case, device: torch.device) -> Contest:
     )
 
 
+def row_norms(rows):
+    return torch.linalg.vector_norm(rows, dim=(1, 2, 3), keepdim=True, dtype=torch.float32)
+
+
+def l2_factor(delta):
+    return (L2_EPS / row_norms(delta)).clamp(max=1)
+
+
+def eager_l2_step(delta, grad):
+    delta = delta + grad * (L2_STEP / row_norms(grad).clamp(min=1e-12))
+    return delta * l2_factor(delta)
+
+
+def eager_l2_step_out(delta, grad):
+    delta.addcmul_(grad, L2_STEP / row_norms(grad).clamp(min=1e-12))
+    return delta.mul_(l2_factor(delta))
+
+
+def l2_clip_(case: Case, device: torch.device) -> Contest:
+    return Contest(
+        partial(heap_buffers, case, device, "delta"),
+        ("delta", "delta"),
+        {
+            "ours": lambda b: ops.l2_clip_(b.delta, L2_EPS),
+            "eager": lambda b: b.delta * l2_factor(b.delta),
+            "eager_out": lambda b: b.delta.mul_(l2_factor(b.delta)),
+            "compiled": lambda b: b.delta.mul_(l2_factor(b.delta)),
+        },
+        tolerance=2e-5,
+    )
+
+
+def l2_step_(case: Case, device: torch.device) -> Contest:
+    return Contest(
+        partial(heap_buffers, case, device, "delta grad"),
+        ("grad", "delta", "delta"),
+        {
+            "ours": lambda b: ops.l2_step_(b.delta, b.grad, L2_STEP, L2_EPS),
+            "eager": lambda b: eager_l2_step(b.delta, b.grad),
+            "eager_out": lambda b: eager_l2_step_out(b.delta, b.grad),
+            "compiled": lambda b: b.delta.copy_(eager_l2_step(b.delta, b.grad)),
+        },
+        tolerance=2e-5,
+    )
+
+
+def l2_heap_step_(case: Case, device: torch.device) -> Contest:
+    s = case.sharedness
+
+    def ours(b):
+        ops.l2_heap_step_(b.delta, b.x_adv, b.x, b.grad, s, L2_STEP, L2_EPS)
+        return b.delta, b.x_adv
+
+    def eager(b):
+        delta = eager_l2_step(b.delta, b.grad if s == 1 else eager_sum(b.grad, s))
+        return delta, eager_apply(b.x, delta, s)
+
+    def eager_out(b):
+        eager_l2_step_out(b.delta, b.grad if s == 1 else eager_sum_out(b.grad, s, b.total))
+        return b.delta, eager_apply_out(b.x, b.delta, s, b.x_adv)
+
+    def compiled(b):
+        delta, x_adv = eager(b)
+        return b.delta.copy_(delta), b.x_adv.copy_(x_adv)
+
+    return Contest(
+        partial(heap_buffers, case, device, "delta x_adv x grad total"),
+        ("grad", "x", "x_adv", "delta", "delta"),
+        {"ours": ours, "eager": eager, "eager_out": eager_out, "compiled": compiled},
+        tolerance=2e-5 if case.dtype == "fp32" else 4e-3,
+    )
+
+
 def loss_buffers(case: Case, device: torch.device) -> SimpleNamespace:
     classes, pixels = case.shape[1], (case.shape[0], *case.shape[2:])
     target = torch.randint(classes, pixels, device=device)
@@ -239,5 +313,9 @@ def loss_with_grad(case: Case, device: torch.device) -> Contest:
 
 CONTESTS = {
     make.__name__: make
-    for make in (heap_sum, heap_apply, sign_step_, linf_clip_, heap_step_, loss, loss_with_grad)
+    for make in (
+        *(heap_sum, heap_apply, sign_step_, linf_clip_, heap_step_),
+        *(l2_clip_, l2_step_, l2_heap_step_),
+        *(loss, loss_with_grad),
+    )
 }

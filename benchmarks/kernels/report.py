@@ -18,7 +18,7 @@ CALL_ALLOWANCE_US = 5
 
 
 def label(row: dict) -> str:
-    sharedness = f" s={row['sharedness']}" if row["op"].startswith("heap") else ""
+    sharedness = f" s={row['sharedness']}" if "heap" in row["op"] else ""
     return f"{'x'.join(map(str, row['shape']))}{sharedness} {row['dtype']} {row['layout']}"
 
 
@@ -59,8 +59,9 @@ def targets(on_gpu: bool) -> list[Target]:
     def of(op, kind):
         return lambda row: row["op"] == op and row["kind"] == kind
 
-    def streams(row):  # on a CPU the loss is bound by exp
-        return row["kind"] == "large" and (on_gpu or not row["op"].startswith("loss"))
+    def streams(row):  # l2 needs two passes, and on a CPU the loss is bound by exp
+        bound = ("l2",) if on_gpu else ("l2", "loss")
+        return row["kind"] == "large" and not row["op"].startswith(bound)
 
     def over(*rivals):
         return lambda row: speedup(row, *rivals)
@@ -74,6 +75,12 @@ def targets(on_gpu: bool) -> list[Target]:
         Target("Large shapes: share of copy bandwidth", 0.85, streams, share_of_copy),
         Target("Large step: over compiled", 1, step, over("compiled")),
         *([] if on_gpu else [Target("Large step: over eager", 3, step, over("eager"))]),
+        Target(
+            "Large l2 step: over eager and compiled",
+            2,
+            of("l2_heap_step_", "large"),
+            over("eager", "eager_out", "compiled"),
+        ),
         Target("Segmentation loss: over compiled", 5 if on_gpu else 2, loss, over("compiled")),
         Target(
             "CIFAR step: over eager and compiled",

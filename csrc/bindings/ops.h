@@ -7,6 +7,7 @@
 #include "core/cross_entropy.h"
 #include "core/fold.h"
 #include "core/heap.h"
+#include "core/l2.h"
 #include "core/layers.h"
 
 namespace sat::bindings {
@@ -51,16 +52,28 @@ struct Ops {
                 delta);
   }
 
+  static void l2_move_(Tensor delta, MaybeTensor x_adv, Tensor workspace, MaybeTensor x,
+                       MaybeTensor grad, int64_t sharedness, MaybeTensor scale,
+                       MaybeTensor step_size_tensor, double step_size, MaybeTensor eps_tensor,
+                       double eps, MaybeTensor low_tensor, double low, MaybeTensor high_tensor,
+                       double high) {
+    Device::run(
+        plan_l2(output("delta", delta), output("x_adv", x_adv), output("the workspace", workspace),
+                input("x", x, 0), input("grad", grad, 0), sharedness, input("scale", scale, 1),
+                input("step_size", step_size_tensor, step_size), input("eps", eps_tensor, eps),
+                input("bounds[0]", low_tensor, low), input("bounds[1]", high_tensor, high)),
+        delta);
+  }
+
   static void capped_cross_entropy_out(Tensor loss, MaybeTensor grad, MaybeTensor upstream,
                                        Tensor logits, Tensor target, MaybeTensor weight,
                                        MaybeTensor cap_tensor, double cap, int64_t ignore_index,
                                        double label_smoothing) {
-    Device::run(
-        plan_cross_entropy(output("the loss", loss), grad ? output("grad", *grad) : View{"grad"},
-                           input("logits", logits), input("target", target),
-                           input("cap", cap_tensor, cap), input("weight", weight, 1),
-                           input("upstream", upstream, 1), ignore_index, label_smoothing),
-        loss);
+    Device::run(plan_cross_entropy(output("the loss", loss), output("grad", grad),
+                                   input("logits", logits), input("target", target),
+                                   input("cap", cap_tensor, cap), input("weight", weight, 1),
+                                   input("upstream", upstream, 1), ignore_index, label_smoothing),
+                loss);
   }
 
   static void scale_relu_out(Tensor out, Tensor x, Tensor scale, Tensor shift) {
@@ -115,6 +128,7 @@ struct Ops {
     m.impl("sign_step_", TORCH_BOX(&sign_step_));
     m.impl("linf_clip_", TORCH_BOX(&linf_clip_));
     m.impl("heap_step_", TORCH_BOX(&heap_step_));
+    m.impl("l2_move_", TORCH_BOX(&l2_move_));
     m.impl("capped_cross_entropy_out", TORCH_BOX(&capped_cross_entropy_out));
     m.impl("scale_relu_out", TORCH_BOX(&scale_relu_out));
     m.impl("relu_backward_out", TORCH_BOX(&relu_backward_out));

@@ -16,6 +16,11 @@ STABLE_TORCH_LIBRARY(sat_ext, m) {
       "Tensor? step_size_tensor, float step_size, Tensor? eps_tensor, float eps, "
       "Tensor? low_tensor, float low, Tensor? high_tensor, float high) -> ()");
   m.def(
+      "l2_move_(Tensor(a!) delta, Tensor(b!)? x_adv, Tensor(c!) workspace, Tensor? x, "
+      "Tensor? grad, SymInt sharedness, Tensor? scale, "
+      "Tensor? step_size_tensor, float step_size, Tensor? eps_tensor, float eps, "
+      "Tensor? low_tensor, float low, Tensor? high_tensor, float high) -> ()");
+  m.def(
       "capped_cross_entropy_out(Tensor(a!) loss, Tensor(b!)? grad, Tensor? upstream, "
       "Tensor logits, Tensor target, Tensor? weight, Tensor? cap_tensor, float cap, "
       "int ignore_index, float label_smoothing) -> ()");

@@ -49,6 +49,10 @@ inline View output(const char* name, const Tensor& tensor) {
   return view(name, tensor, tensor.mutable_data_ptr());
 }
 
+inline View output(const char* name, const MaybeTensor& tensor) {
+  return tensor ? output(name, *tensor) : View{name};
+}
+
 inline View input(const char* name, const MaybeTensor& tensor, double otherwise) {
   return tensor ? input(name, *tensor) : View{name, otherwise};
 }

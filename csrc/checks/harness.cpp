@@ -128,11 +128,6 @@ Tensor::operator View() const {
   return {"tensor", number_, data_ != nullptr, data_, dtype_, -1, sizes_, strides_};
 }
 
-double rounded(double value, DType dtype) {
-  return with_floats(dtype, nullptr,
-                     [=]<class T>(T*) { return convert<double>(convert<T>(value)); });
-}
-
 }  // namespace sat::checks
 
 int main() {

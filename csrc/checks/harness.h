@@ -60,7 +60,4 @@ class Tensor {
   void* data_ = nullptr;
 };
 
-// The value as a tensor of that type would hold it.
-double rounded(double value, DType dtype);
-
 }  // namespace sat::checks

@@ -3,14 +3,6 @@
 #include <algorithm>
 
 namespace sat {
-namespace {
-
-const View kUnused{"unused"};
-
-struct Arguments {
-  const View &delta, &grad = kUnused, &x = kUnused, &x_adv = kUnused;
-  const View &step_size = kUnused, &eps = kUnused, &low = kUnused, &high = kUnused;
-};
 
 void require_heaps(const View& heaps, const View& batch, int64_t sharedness) {
   require(sharedness >= 1, "sharedness must be at least 1, not ", sharedness);
@@ -23,8 +15,7 @@ void require_heaps(const View& heaps, const View& batch, int64_t sharedness) {
           batch.sizes.subspan(1));
 }
 
-// `lead` has a row for each image, and its memory order is the one walked.
-HeapPlan make_plan(HeapOp op, const View& lead, int64_t sharedness, const Arguments& a) {
+HeapPlan plan_rows(HeapOp op, const View& lead, int64_t sharedness, const HeapArguments& a) {
   for (const View* view : {&a.step_size, &a.eps, &a.low, &a.high}) {
     require_broadcasts(*view, a.delta);
   }
@@ -47,11 +38,6 @@ HeapPlan make_plan(HeapOp op, const View& lead, int64_t sharedness, const Argume
   plan.eps = walk.operand(a.eps);
   plan.low = walk.operand(a.low);
   plan.high = walk.operand(a.high);
-  if (plan.sharedness == 1) {
-    join_rows(plan.rows, plan.positions,
-              {&plan.grad, &plan.x, &plan.x_adv, &plan.delta, &plan.step_size, &plan.eps, &plan.low,
-               &plan.high});
-  }
   plan.heaps = ceil_div(plan.rows, plan.sharedness);
   for (const View* view : {&a.delta, &a.grad, &a.x, &a.x_adv}) {
     plan.fp64 |= view->dtype == DType::f64;
@@ -59,13 +45,21 @@ HeapPlan make_plan(HeapOp op, const View& lead, int64_t sharedness, const Argume
   return plan;
 }
 
-}  // namespace
+HeapPlan joined(HeapPlan plan) {
+  if (plan.rows > 0 && plan.sharedness == 1) {
+    join_rows(plan.rows, plan.positions,
+              {&plan.grad, &plan.x, &plan.x_adv, &plan.delta, &plan.step_size, &plan.eps, &plan.low,
+               &plan.high});
+    plan.heaps = plan.rows;
+  }
+  return plan;
+}
 
 HeapPlan plan_heap_sum(const View& out, const View& grad, int64_t sharedness, bool skip_nonfinite) {
   require_floats({&grad, &out});
   require_heaps(out, grad, sharedness);
   require_writable({&out}, {&grad});
-  HeapPlan plan = make_plan(HeapOp::sum, grad, sharedness, {.delta = out, .grad = grad});
+  HeapPlan plan = joined(plan_rows(HeapOp::sum, grad, sharedness, {.delta = out, .grad = grad}));
   plan.skip_nonfinite = skip_nonfinite;
   return plan;
 }
@@ -76,8 +70,8 @@ HeapPlan plan_heap_apply(const View& out, const View& x, const View& delta, int6
   require_heaps(delta, x, sharedness);
   require_same_shape(out, x);
   require_writable({&out}, {&x, &delta, &low, &high});
-  return make_plan(HeapOp::apply, out, sharedness,
-                   {.delta = delta, .x = x, .x_adv = out, .low = low, .high = high});
+  return joined(plan_rows(HeapOp::apply, out, sharedness,
+                          {.delta = delta, .x = x, .x_adv = out, .low = low, .high = high}));
 }
 
 HeapPlan plan_sign_step(const View& delta, const View& grad, const View& step_size,
@@ -85,14 +79,14 @@ HeapPlan plan_sign_step(const View& delta, const View& grad, const View& step_si
   require_floats({&delta, &grad, &step_size, &eps});
   require_same_shape(grad, delta);
   require_writable({&delta}, {&grad, &step_size, &eps});
-  return make_plan(HeapOp::sign_step, delta, 1,
-                   {.delta = delta, .grad = grad, .step_size = step_size, .eps = eps});
+  return joined(plan_rows(HeapOp::sign_step, delta, 1,
+                          {.delta = delta, .grad = grad, .step_size = step_size, .eps = eps}));
 }
 
 HeapPlan plan_linf_clip(const View& delta, const View& eps) {
   require_floats({&delta, &eps});
   require_writable({&delta}, {&eps});
-  return make_plan(HeapOp::clip, delta, 1, {.delta = delta, .eps = eps});
+  return joined(plan_rows(HeapOp::clip, delta, 1, {.delta = delta, .eps = eps}));
 }
 
 HeapPlan plan_heap_step(const View& delta, const View& x_adv, const View& x, const View& grad,
@@ -103,8 +97,8 @@ HeapPlan plan_heap_step(const View& delta, const View& x_adv, const View& x, con
   require_same_shape(x_adv, x);
   require_same_shape(grad, x);
   require_writable({&delta, &x_adv}, {&x, &grad, &step_size, &eps, &low, &high});
-  return make_plan(HeapOp::step, x_adv, sharedness,
-                   {delta, grad, x, x_adv, step_size, eps, low, high});
+  return joined(plan_rows(HeapOp::step, x_adv, sharedness,
+                          {delta, grad, x, x_adv, step_size, eps, low, high}));
 }
 
 }  // namespace sat

@@ -49,6 +49,20 @@ struct HeapPlan : HeapShape {
   Operand delta, step_size, eps, low, high;  // a row for each heap; HeapOp::sum writes to delta
 };
 
+inline const View kUnused{"unused"};
+
+struct HeapArguments {
+  const View &delta, &grad = kUnused, &x = kUnused, &x_adv = kUnused;
+  const View &step_size = kUnused, &eps = kUnused, &low = kUnused, &high = kUnused;
+};
+
+// `heaps` has a row for each heap of `batch`.
+void require_heaps(const View& heaps, const View& batch, int64_t sharedness);
+// Checks the parameters. `lead` has a row for each image, and its memory order is the one walked.
+HeapPlan plan_rows(HeapOp op, const View& lead, int64_t sharedness, const HeapArguments& a);
+// Without sharing, the heap ops treat every element alike, so rows can be joined into a long one.
+HeapPlan joined(HeapPlan plan);
+
 HeapPlan plan_heap_sum(const View& out, const View& grad, int64_t sharedness, bool skip_nonfinite);
 HeapPlan plan_heap_apply(const View& out, const View& x, const View& delta, int64_t sharedness,
                          const View& low, const View& high);

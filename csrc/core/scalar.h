@@ -76,6 +76,13 @@ SAT_HD void assign(To& to, From value) {
   to = convert<To>(value);
 }
 
+// The value as a tensor of that type would hold it.
+SAT_HD double rounded(double value, DType dtype) {
+  return with_floats(dtype, nullptr, [=](auto* item) {
+    return convert<double>(convert<std::remove_pointer_t<decltype(item)>>(value));
+  });
+}
+
 // Both return `a` when it is NaN, and each compiles to one x86 instruction.
 template <class T>
 SAT_HD T lesser(T a, T b) {

@@ -1,7 +1,8 @@
 // Threads share out tiles. A tile's sum and perturbation stay in the cache while the heap's rows
 // stream past, and rows are added in order, so results do not depend on the number of threads.
-#include "core/heap.h"
+#include "cpu/heap.h"
 
+#include <memory>
 #include <numeric>
 
 #include "cpu/stream.h"
@@ -216,6 +217,15 @@ void run_as(const HeapPlan& plan) {
 void run(const HeapPlan& plan) {
   if (plan.rows == 0) return;
   plan.fp64 ? run_as<double>(plan) : run_as<float>(plan);
+}
+
+std::function<void(Tile)> heap_worker(const HeapPlan& plan) {
+  const auto make = [&]<class A>(A) -> std::function<void(Tile)> {
+    static_assert(kWorkerTile <= kMaxTile<A>);
+    const auto worker = std::make_shared<HeapWorker<A>>(plan, Range{0, plan.rows});
+    return [worker](Tile tile) { (*worker)(tile); };
+  };
+  return plan.fp64 ? make(0.0) : make(0.f);
 }
 
 }  // namespace sat::cpu

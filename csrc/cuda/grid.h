@@ -32,6 +32,21 @@ struct Thread {
   void* shared;
 };
 
+// How many threads split a heap's rows. It depends on the shape alone, not on the card, so that
+// every card adds in the same order.
+inline int count_slices(int64_t columns, int64_t sharedness) {
+  constexpr int kMaxSlices = 32;
+  constexpr int64_t kOneWave = 1 << 16, kManyWaves = 1 << 19;  // threads, on a large card
+  int slices = 1;
+  while (slices < kMaxSlices && columns * slices < kManyWaves) {
+    // Once the card is full, more slices only even out the last wave: keep each worth its barrier.
+    const int min_rows = columns * slices < kOneWave ? 2 : 8;
+    if (2 * slices * min_rows > sharedness) break;
+    slices *= 2;
+  }
+  return slices;
+}
+
 // From global to shared memory without passing through registers; await_copies() completes it.
 template <class P>
 SAT_HD void copy_async(P* to, const P* from) {

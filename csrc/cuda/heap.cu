@@ -219,20 +219,6 @@ struct HeapKernel {
   }
 };
 
-// Depends on the shape alone, not on the card, so that every card adds in the same order.
-int count_slices(int64_t columns, int64_t sharedness) {
-  constexpr int kMaxSlices = 32;
-  constexpr int64_t kOneWave = 1 << 16, kManyWaves = 1 << 19;  // threads, on a large card
-  int slices = 1;
-  while (slices < kMaxSlices && columns * slices < kManyWaves) {
-    // Once the card is full, more slices only even out the last wave: keep each worth its barrier.
-    const int min_rows = columns * slices < kOneWave ? 2 : 8;
-    if (2 * slices * min_rows > sharedness) break;
-    slices *= 2;
-  }
-  return slices;
-}
-
 template <HeapOp kOp, class Access, bool kShared>
 void start(const HeapPlan& p, void* stream) {
   using Kernel = HeapKernel<kOp, Access, kShared>;

@@ -21,7 +21,7 @@ def check(kernels, case, device, **extra):
 
 def test_contenders_agree_and_a_wrong_one_is_caught(kernels, device):
     for op in kernels.contenders.CONTESTS:
-        for sharedness in (1, 2, 5) if op.startswith("heap") else (1,):
+        for sharedness in (1, 2, 5) if "heap" in op else (1,):
             case = kernels.cases.Case(op, "awkward", (5, 3, 4, 7), sharedness, "bf16", "nhwc")
             check(kernels, case, device)
     case = kernels.cases.Case("linf_clip_", "awkward", (5, 3, 4, 7), 1, "fp32", "nchw")

@@ -37,16 +37,17 @@ def step_arguments(device):
         ("x", lambda a: a["x_adv"], "x_adv is written but overlaps x"),
         ("grad", lambda a: a["x_adv"].transpose(2, 3), "x_adv is written but overlaps grad"),
         ("delta", lambda a: a["x_adv"][2:], "delta is written but overlaps x_adv"),
-        ("eps", lambda a: a["delta"][:1], "delta is written but overlaps eps"),
+        ("eps", lambda a: a["delta"][:, :1, :1, :1], "delta is written but overlaps eps"),
         ("delta", lambda a: a["delta"][:1].expand(3, -1, -1, -1), "overlaps itself"),
         ("delta", lambda a: a["delta"].requires_grad_(), "delta requires grad"),
     ],
 )
-def test_heap_step(device, name, spoil, message):
+@pytest.mark.parametrize("step", [ops.heap_step_, ops.l2_heap_step_])
+def test_heap_step(device, step, name, spoil, message):
     arguments = step_arguments(device)
     arguments[name] = spoil(arguments)
     with pytest.raises(ValueError, match=message):
-        ops.heap_step_(**arguments)
+        step(**arguments)
     assert not arguments["delta"].any()
     assert not arguments["x_adv"].any()
 
@@ -64,6 +65,14 @@ def test_heap_step(device, name, spoil, message):
         (lambda x: ops.sign_step_(x[1:], x[:-1], 1, 1), "overlaps grad"),
         (lambda x: ops.sign_step_(x[:, 1:], x[:, :-1], 1, 1), "overlaps grad"),
         (lambda x: ops.linf_clip_(x, x > 0), "eps must be float"),
+        (lambda x: ops.l2_clip_(x[0, 0], 1), "delta needs a batch dimension"),
+        (lambda x: ops.l2_clip_(x, x.clone()), "one value for each heap"),
+        (lambda x: ops.l2_clip_(x, 1, scale=x[0].clone()), r"scale has shape \[6\]"),
+        (lambda x: ops.l2_clip_(x, 1, scale=x > 0), "scale must be float"),
+        (lambda x: ops.l2_clip_(x, 1, scale=x[:1]), "overlaps scale"),
+        (lambda x: ops.l2_step_(x, x[:1].clone(), 1, 1), "grad has shape"),
+        (lambda x: ops.l2_step_(x, x.clone(), x[:1].clone(), 1), "one value for each heap"),
+        (lambda x: ops.l2_step_(x, x.clone(), math.inf, 1), "step_size must be finite"),
         (lambda x: ops.capped_cross_entropy(x[0], x[0].long()), "logits must have shape"),
         (lambda x: ops.capped_cross_entropy(x, x[:, 0]), "target must hold class indices"),
         (lambda x: ops.capped_cross_entropy(x, x[0].long()), "target has shape"),

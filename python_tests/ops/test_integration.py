@@ -61,6 +61,8 @@ def test_loss_gradient(device, shape, smoothing):
         lambda t, x: ops.linf_clip_(t, 0.1),
         lambda t, x: ops.sign_step_(t, x, 0.1, 1),
         lambda t, x: ops.heap_apply(x, x, 1, out=t),
+        lambda t, x: ops.l2_clip_(t, 0.1),
+        lambda t, x: ops.l2_heap_step_(x.clone(), t, x, x, 1, 0.1, 1),
         lambda t, x: ops.heap_step_(t, x.clone(), x, x, 1, 0.1, 1),
         lambda t, x: ops.heap_step_(x.clone(), t, x, x, 1, 0.1, 1),
     ],
@@ -80,6 +82,8 @@ def every_op(module, x, delta, target, eps):
     module.heap_step_(delta, x_adv, x.detach(), grad, 2, 0.1, eps)
     module.sign_step_(delta, module.heap_sum(x_adv - 0.5, 2), eps / 4, 1.0)
     module.linf_clip_(delta, 0.15)
+    module.l2_heap_step_(delta, x_adv, x.detach(), grad, 2, 0.1, 0.5, scale=1 + eps)
+    module.l2_clip_(module.l2_step_(delta, module.heap_sum(x_adv, 2), -0.1, 0.5), 0.4)
     logits = module.heap_apply(x, delta, 2)
     loss = module.capped_cross_entropy(logits, target, 1.2, label_smoothing=0.1)
     return module.heap_sum(loss, 2)
@@ -95,6 +99,7 @@ def run_every_op(function, module, device, rows=5):
     return result, delta, torch.autograd.grad(result.sum(), x) if x.requires_grad else None
 
 
+@pytest.mark.real_card
 def test_compile(device):
     compiled = torch.compile(every_op, fullgraph=True)
     for rows in (5, 8):  # the second size makes the batch dimension symbolic

@@ -1,5 +1,8 @@
 """What the wrappers do to their arguments before and after a native call."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,8 +19,9 @@ def split(value: Value) -> tuple[Tensor | None, float]:
     return (value, 0.0) if isinstance(value, Tensor) else (None, value)
 
 
-def join(tensor: Tensor | None, number: float) -> Value:
-    return number if tensor is None else tensor
+def join(*pairs: Any) -> list[Value]:
+    """The values that `split` made these arguments from."""
+    return [pairs[i + 1] if pairs[i] is None else pairs[i] for i in range(0, len(pairs), 2)]
 
 
 def wide_dtype(*tensors: Tensor) -> torch.dtype:
@@ -40,14 +44,21 @@ def require_constant(name: str, value: Value | None) -> None:
         raise ValueError(f"{name} requires grad, but the op has no gradient for it: detach it")
 
 
-def require_untracked(name: str, tensor: Tensor) -> None:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{name} requires grad and is written in place: detach it, or use torch.no_grad()"
-        )
-
-
-def mark_written(*tensors: Tensor) -> None:
-    """Lets autograd notice that a saved tensor changed, which a native op does not tell it."""
+def write(
+    op: Callable[..., None], outputs: dict[str, Any], *inputs: Any, values: Sequence[Value] = ()
+) -> None:
+    """Calls an op on the caller's own tensors. `outputs` names them, and `values` come last."""
+    written = []
+    for name, tensor in outputs.items():
+        if tensor is not None:
+            if tensor.requires_grad and torch.is_grad_enabled():
+                raise ValueError(
+                    f"{name} requires grad and is written in place: detach it, or use no_grad()"
+                )
+            written.append(tensor)
+    for value in values:
+        inputs += split(value)
+    op(*outputs.values(), *inputs)
+    # A native op does not tell autograd that a tensor which it may have saved has changed.
     if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(tensors)
+        torch.autograd.graph.increment_version(written)

@@ -92,7 +92,7 @@ def _capped_cross_entropy_out(
     value, gradient = reference.capped_cross_entropy_with_grad(
         logits,
         target.masked_fill(bad, ignore_index),
-        join(cap_tensor, cap),
+        *join(cap_tensor, cap),
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         weight=weight,

@@ -9,16 +9,7 @@ import torch
 from torch import Tensor
 
 from sat_ext.ops import reference
-from sat_ext.ops.arguments import (
-    Bounds,
-    Value,
-    join,
-    mark_written,
-    require_constant,
-    require_untracked,
-    split,
-    wide_dtype,
-)
+from sat_ext.ops.arguments import Bounds, Value, join, require_constant, split, wide_dtype, write
 from sat_ext.ops.library import native
 
 
@@ -31,9 +22,7 @@ def heap_sum(
     infinite elements count as 0. Differentiable, except into `out`.
     """
     if out is not None:
-        require_untracked("out", out)
-        _heap_sum_out(out, grad, sharedness, skip_nonfinite)
-        mark_written(out)
+        write(_heap_sum_out, {"out": out}, grad, sharedness, skip_nonfinite)
         return out
     if grad.requires_grad and torch.is_grad_enabled():
         return _HeapSum.apply(grad, sharedness, skip_nonfinite)
@@ -83,58 +72,46 @@ def heap_apply(
     The result has the dtype and layout of `x` and is differentiable, with no gradient where a pixel
     was clipped. `out` may have any float dtype and layout, and takes no part in autograd.
     """
-    low, high = bounds
     if out is not None:
-        require_untracked("out", out)
-        _heap_apply_out(out, x, delta, sharedness, *split(low), *split(high))
-        mark_written(out)
+        write(_heap_apply_out, {"out": out}, x, delta, sharedness, values=bounds)
         return out
+    low, high = bounds
     require_constant("bounds[0]", low)
     require_constant("bounds[1]", high)
     if (x.requires_grad or delta.requires_grad) and torch.is_grad_enabled():
-        return _HeapApply.apply(x, delta, sharedness, *split(low), *split(high))
-    out = torch.empty_like(x)
-    _heap_apply_out(out, x, delta, sharedness, *split(low), *split(high))
-    return out
-
-
-def _bounds(pairs: tuple[Any, ...]) -> Bounds:
-    return join(*pairs[-4:-2]), join(*pairs[-2:])
+        return _HeapApply.apply(x, delta, sharedness, low, high)
+    return _HeapApply.forward(x, delta, sharedness, low, high)
 
 
 @native
 def _heap_apply_out(out: Tensor, x: Tensor, delta: Tensor, sharedness: int, *pairs: Any) -> None:
-    reference.heap_apply(x, delta, sharedness, bounds=_bounds(pairs), out=out)
+    low, high = join(*pairs)
+    reference.heap_apply(x, delta, sharedness, bounds=(low, high), out=out)
 
 
 class _HeapApply(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        delta: Tensor,
-        sharedness: int,
-        low_tensor: Tensor | None,
-        low: float,
-        high_tensor: Tensor | None,
-        high: float,
-    ) -> Tensor:
+    def forward(x: Tensor, delta: Tensor, sharedness: int, low: Value, high: Value) -> Tensor:
         out = torch.empty_like(x)
-        _heap_apply_out(out, x, delta, sharedness, low_tensor, low, high_tensor, high)
-        ctx.save_for_backward(x, delta, low_tensor, high_tensor)
-        ctx.sharedness, ctx.low, ctx.high = sharedness, low, high
+        _heap_apply_out(out, x, delta, sharedness, *split(low), *split(high))
         return out
 
     @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, delta, ctx.sharedness, low, high = inputs
+        (low, ctx.low), (high, ctx.high) = split(low), split(high)
+        ctx.save_for_backward(x, delta, low, high)
+
+    @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        x, delta, low_tensor, high_tensor = ctx.saved_tensors
-        bounds = join(low_tensor, ctx.low), join(high_tensor, ctx.high)
+        x, delta, low, high = ctx.saved_tensors
+        bounds = join(low, ctx.low, high, ctx.high)
         total, low, high = reference.shifted(x.detach(), delta.detach(), ctx.sharedness, bounds)
         grad_x = upstream.where((total >= low) & (total <= high), 0)
         grad_delta = None
         if ctx.needs_input_grad[1]:
             grad_delta = heap_sum(grad_x, ctx.sharedness).to(delta.dtype)
-        return grad_x, grad_delta, None, None, None, None, None
+        return grad_x, grad_delta, None, None, None
 
 
 def sign_step_(delta: Tensor, grad: Tensor, step_size: Value, eps: Value) -> Tensor:
@@ -142,28 +119,24 @@ def sign_step_(delta: Tensor, grad: Tensor, step_size: Value, eps: Value) -> Ten
 
     `grad` has the shape of `delta`, and its NaN and infinite elements count as 0.
     """
-    require_untracked("delta", delta)
-    _sign_step_(delta, grad, *split(step_size), *split(eps))
-    mark_written(delta)
+    write(_sign_step_, {"delta": delta}, grad, values=(step_size, eps))
     return delta
 
 
 @native
 def _sign_step_(delta: Tensor, grad: Tensor, *pairs: Any) -> None:
-    reference.sign_step_(delta, grad, join(*pairs[:2]), join(*pairs[2:]))
+    reference.sign_step_(delta, grad, *join(*pairs))
 
 
 def linf_clip_(delta: Tensor, eps: Value) -> Tensor:
     """`delta.clamp_(-eps, eps)`. Returns `delta`."""
-    require_untracked("delta", delta)
-    _linf_clip_(delta, *split(eps))
-    mark_written(delta)
+    write(_linf_clip_, {"delta": delta}, values=(eps,))
     return delta
 
 
 @native
 def _linf_clip_(delta: Tensor, *pair: Any) -> None:
-    reference.linf_clip_(delta, join(*pair))
+    reference.linf_clip_(delta, *join(*pair))
 
 
 def heap_step_(
@@ -184,18 +157,13 @@ def heap_step_(
 
     `x` is the batch for the next forward pass. `x_adv` is only written, and overlaps no input.
     """
-    require_untracked("delta", delta)
-    require_untracked("x_adv", x_adv)
-    low, high = bounds
-    _heap_step_(
-        delta, x_adv, x, grad, sharedness, *split(step_size), *split(eps), *split(low), *split(high)
-    )
-    mark_written(delta, x_adv)
+    outputs = {"delta": delta, "x_adv": x_adv}
+    write(_heap_step_, outputs, x, grad, sharedness, values=(step_size, eps, *bounds))
 
 
 @native
 def _heap_step_(
     delta: Tensor, x_adv: Tensor, x: Tensor, grad: Tensor, sharedness: int, *pairs: Any
 ) -> None:
-    step_size, eps = join(*pairs[:2]), join(*pairs[2:4])
-    reference.heap_step_(delta, x_adv, x, grad, sharedness, step_size, eps, bounds=_bounds(pairs))
+    step_size, eps, low, high = join(*pairs)
+    reference.heap_step_(delta, x_adv, x, grad, sharedness, step_size, eps, bounds=(low, high))

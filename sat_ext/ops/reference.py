@@ -35,7 +35,7 @@ def heap_sum(
 
 
 def shifted(
-    x: Tensor, delta: Tensor, sharedness: int, bounds: Bounds
+    x: Tensor, delta: Tensor, sharedness: int, bounds: Sequence[Value]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The images with their perturbations before clipping, and the two bounds for each."""
     total = x.to(wide_dtype(x, delta)) + spread(delta, sharedness, len(x))

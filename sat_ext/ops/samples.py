@@ -52,6 +52,10 @@ def samples(
         "sign_step_": (delta, batch(heaps) - 0.5, None, 0.1, eps, 0.0),
         "linf_clip_": (delta, None, 0.25),
         "heap_step_": (delta, images(), x, grad, sharedness, None, 0.1, eps, 0.0, *bounds),
+        "l2_move_": (
+            *(delta, images(), delta.new_zeros(2**18 + 8 * delta.numel(), dtype=torch.uint8)),
+            *(x, grad, sharedness, 1 + rand(1, channels, *ones), None, 4.0, 8 * eps, 0.0, *bounds),
+        ),
         "capped_cross_entropy_out": (
             *(rand(rows, *sides), images(), rand(rows, *sides)),
             *(logits, target, rand(channels), None, cap, -100, 0.1),
