@@ -211,3 +211,25 @@ def test_offsets_beyond_32_bits(device):
     x = storage.as_strided((3, 64), (2**31, 1)).copy_(torch.rand(3, 64))
     x_adv = storage.as_strided((3, 64), (2**31, 1), 64)
     check_heap_step(ops, torch.zeros(2, 64, device=device), x_adv, x, x, 2, 1, 0.5, None, (0, 1))
+
+
+def test_the_step_is_two_launches_and_no_wait(gpu):
+    x = torch.rand(70, 3, 32, 32, device="cuda")
+    delta, x_adv = torch.zeros_like(x[:2]), torch.empty_like(x)
+    with gpu.counting() as counts:
+        ops.l2_heap_step_(delta, x_adv, x, x, 64, 0.1, 0.2)
+    assert (counts.launches, counts.uploads, counts.waits) == (2, 0, 0)
+
+
+@pytest.mark.cuda
+def test_graph_replay_sees_new_values():
+    x, grad = torch.rand(2, 7, 3, 8, 8, device="cuda")
+    delta, x_adv, eps = torch.zeros_like(x[:2]), torch.empty_like(x), x.new_tensor(0.1)
+    ops.l2_heap_step_(delta, x_adv, x, grad, 4, 1.0, eps)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        ops.l2_heap_step_(delta, x_adv, x, grad, 4, 1.0, eps)
+    expected = oracle(delta, grad.normal_(), 4, 1.0, eps.fill_(0.5), None)
+    graph.replay()
+    assert_lands(delta, expected)
+    assert_equal(x_adv, ops.heap_apply(x, delta, 4))
