@@ -4,8 +4,12 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from sat_ext import ops
+from sat_ext.ops.library import PORTABLE
+from sat_ext.ops.samples import copied, samples
 
 
 def step_arguments(device):
@@ -84,6 +88,46 @@ def test_heap_step(device, step, name, spoil, message):
 def test_other_ops(device, call, message):
     with pytest.raises(ValueError, match=message):
         call(torch.rand(4, 6, device=device))
+
+
+@pytest.mark.parametrize("name", PORTABLE)
+def test_any_one_meta_tensor_is_refused(device, name):
+    op = getattr(torch.ops.sat_ext, name)
+    items, structure = tree_flatten(copied(samples()[name], device))
+    op(*copied(samples()[name], "meta"))  # All of them may be meta.
+    tensors = [item for item in items if torch.is_tensor(item)]
+    for odd in tensors if len(tensors) > 1 else []:
+        mixed = [item.to("meta") if item is odd else item for item in items]
+        with pytest.raises(ValueError, match=r"must be on one device.*meta"):
+            op(*tree_unflatten(mixed, structure))
+
+
+def zero_labels(x):
+    return x.new_zeros(len(x), dtype=torch.long)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda t, x: ops.heap_sum(t, 2),
+        lambda t, x: ops.heap_apply(t, x, 1),
+        lambda t, x: ops.heap_apply(x, t, 1, out=torch.empty_like(x)),
+        lambda t, x: ops.heap_apply(x.requires_grad_(), t, 1),
+        lambda t, x: ops.heap_apply(x, x, 1, bounds=(0, t)),
+        lambda t, x: ops.linf_clip_(t.clone(), 0.1),
+        lambda t, x: ops.sign_step_(x, x.clone(), t, 1),
+        lambda t, x: ops.l2_clip_(x, 0.1, scale=t),
+        lambda t, x: ops.capped_cross_entropy(t, zero_labels(x)),
+    ],
+)
+def test_a_tangent_is_never_dropped(device, call):
+    x = torch.rand(4, 6, device=device)
+    with forward_ad.dual_level():
+        call(x.clone(), x.clone())  # Without a tangent there is nothing to lose.
+        with pytest.raises(NotImplementedError, match=r"forward.mode"):
+            call(forward_ad.make_dual(x.clone(), x), x.clone())
+    with pytest.raises(RuntimeError):
+        torch.func.jvp(lambda t: call(t, x.clone()), (x,), (x,))
 
 
 def test_interleaved_slices_do_not_overlap(device):

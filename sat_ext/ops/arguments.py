@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.utils._pytree import tree_leaves
 
 Value = float | Tensor
 """A number, a 0-d tensor, or a tensor of full rank that broadcasts."""
@@ -42,6 +44,20 @@ def ignored_label(ignore_index: int | None, classes: int) -> int:
 def require_constant(name: str, value: Value | None) -> None:
     if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad, but the op has no gradient for it: detach it")
+
+
+def require_one_device(*arguments: Any) -> None:
+    devices = {str(item.device) for item in tree_leaves(arguments) if isinstance(item, Tensor)}
+    if len(devices) > 1:
+        raise ValueError(f"an op's tensors must be on one device, not on {sorted(devices)}")
+
+
+def require_no_tangents(*arguments: Any) -> None:
+    for item in tree_leaves(arguments):
+        if isinstance(item, Tensor) and unpack_dual(item).tangent is not None:
+            raise NotImplementedError(
+                "sat_ext's native ops have no forward-mode derivative: use sat_ext.ops.reference"
+            )
 
 
 def write(

@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd import forward_ad
 
 from sat_ext.ops import cards
+from sat_ext.ops.arguments import require_no_tangents, require_one_device
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,13 @@ def native(portable: Callable[..., None]) -> Callable[..., None]:
         return portable(*arguments)
 
     _registrations.impl(name, without_kernel, "CompositeExplicitAutograd", with_keyset=True)
-    # The ops only write into their arguments, so tracing has nothing to compute.
-    torch.library.register_fake(f"sat_ext::{name}", lambda *_: None, lib=_registrations)
-    return op
+    # The ops only write into their arguments, so tracing has nothing to compute. But one meta
+    # tensor among real ones sends a call here too, which would leave the outputs unwritten.
+    torch.library.register_fake(op, require_one_device, lib=_registrations)
+
+    def call(*arguments: Any) -> None:
+        if forward_ad._current_level >= 0:
+            require_no_tangents(*arguments)
+        op(*arguments)
+
+    return call
