@@ -87,3 +87,16 @@ def test_a_copy_attacks_the_copied_model(device, copied):
     for owner in (twin, model):
         (found,) = owner.accelerator.run(gradient, x, weight)
         torch.testing.assert_close(found, expected_gradient(owner, x, weight), atol=1e-4, rtol=1e-2)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_prepared_accelerator_never_waits(gpu, fast):
+    accelerator = Accelerator(Heads().cuda(), fast, read)
+    x, weight = torch.rand(2, 3, 6, 6).cuda(), torch.ones(2).cuda()
+    for _ in range(2):
+        accelerator.run(gradient, x, weight)
+    with gpu.counting() as counts:
+        accelerator.run(gradient, x, weight)
+        accelerator.run(gradient, x, weight, graph=False)
+        next(accelerator.outputs([x]))
+    assert (counts.waits, counts.replays) == (0, int(fast))

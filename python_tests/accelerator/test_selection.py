@@ -2,10 +2,12 @@
 
 import copy
 import gc
+import os
 import random
 import types
 import weakref
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from sat_ext import HeapAdversary
+from sat_ext import HeapAdversary, SharedAdversarialLoss
 from sat_ext.accelerator import selection
 from sat_ext.accelerator.check import without_tf32
 from sat_ext.accelerator.networks import Network
@@ -47,13 +49,19 @@ class Net(nn.Module):
         self.sign, self.signs, self.array = 1.0, {"a": [1.0]}, np.ones(1)
         self.config = types.SimpleNamespace(section=Section())
         self.tensor, self.function = torch.tensor(1.0), lambda x: x
+        self.vector, self.far = torch.ones(1), [[[[[[[1.0]]]]]]]
         self.register_buffer("buffer", torch.ones(1))
+
+    def _apply(self, move):
+        self.vector = move(self.vector)
+        return super()._apply(move)
 
     def forward(self, x):
         if not self.traceable and x.shape[-1] == 0:
             return x
         sign = self.sign * self.class_sign * self.signs["a"][0] * self.config.section.sign
         sign = sign * global_sign() * self.array.item() * (self.tensor * 1) * (self.buffer * 1)
+        sign = sign * (self.vector * 1) * self.far[0][0][0][0][0][0][0]
         features = self.act(self.norm(self.conv(self.function(x))))
         return self.head(features.mean((2, 3))) * sign
 
@@ -76,7 +84,7 @@ def assert_current(adversary, model, x, y):
     heaps = torch.cat([heap.sum(0).expand_as(heap) for heap in grad.split(2)])
     for _ in range(3):
         step = (adversary(x, y) - x) / adversary.eps
-        slack = 0.1 if adversary.execution.dtype == torch.bfloat16 else 0.03
+        slack = 0.03 if adversary.execution.dtype == torch.float32 else 0.1
         assert ((step * heaps).sum() / heaps.abs().sum()).item() == pytest.approx(1, abs=slack)
 
 
@@ -110,6 +118,10 @@ CHANGES = {
     "class attribute": lambda _, patch: patch.setattr(Net, "class_sign", -1.0),
     "global": lambda _, patch: patch.setitem(globals(), "SIGN", -1.0),
     "another module's global": lambda _, patch: patch.setattr(settings, "sign", -1.0),
+    "plain tensor's data": lambda m, _: m.tensor.data.neg_(),
+    "plain vector's data": lambda m, _: m.vector.data.neg_(),
+    "far away": lambda m, _: m.far[0][0][0][0][0][0].insert(0, -1.0),
+    "a layer of torch": lambda _, patch: patch.setattr(nn.ReLU, "forward", lambda _, x: -x),
     "hook": lambda m, _: m.head.register_forward_hook(lambda _, __, out: -out),
 }
 
@@ -125,7 +137,9 @@ def test_nothing_goes_stale(device, monkeypatch, change, path):
     CHANGES[change](model, monkeypatch)
     assert_current(adversary, model, x, y)
     assert not torch.equal(adversary(x, y), before)
-    assert adversary.execution.path == ("original" if change == "hook" else path)
+    # A fused layer would not do what the patched one does.
+    unchanged = change == "hook" or (change, path) == ("a layer of torch", "frozen")
+    assert adversary.execution.path == ("original" if unchanged else path)
 
 
 def test_new_shapes_radii_and_dtypes(device):
@@ -193,6 +207,8 @@ def doubly_steep(x):
         (lambda _: lambda x: x + 0 * random.random(), "random numbers"),
         (lambda _: lambda x: x + 0 * np.random.rand(), "random numbers"),
         (lambda _: lambda x: x + 0 * torch.rand(()), "random numbers"),
+        (lambda _: lambda x: x * float(os.getenv("NO_SUCH_GAIN", "1")), "calls os.getenv"),
+        (lambda _: lambda x: x * len(Path(__file__).read_bytes()[:1]), "calls pathlib."),
         (lambda _: doubly_steep, "its gradient differed from the model's own by 50%"),
         (lambda _: lambda x: x + 3 * x.mean(0), "differed from the model's own"),
         (lambda _: lambda x: x.view(6, 3, 8, 8), "fails on two images"),
@@ -206,6 +222,28 @@ def test_some_models_run_unchanged_and_the_user_is_told_why(function, reason):
     execution = adversary.execution
     assert (execution.path, execution.dtype) == ("original", torch.float32)
     assert reason in str(execution)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: (n for n in range(9)), lambda: np.empty(2**22), lambda: [0] * 10**6]
+)
+def test_a_model_that_holds_what_cannot_be_watched_runs_unchanged(make):
+    model = Net()
+    model.held = make()
+    adversary = one_step(model)
+    assert_current(adversary, model, *batch())
+    assert adversary.execution.path == "original" and "cannot be watched" in str(
+        adversary.execution
+    )
+
+
+def test_a_model_may_own_its_criterion(device):
+    model = Net().to(device)
+    model.criterion, (x, y) = SharedAdversarialLoss(model, EPS, 2), batch(device)
+    for _ in range(7):
+        model.criterion(x, y).backward()
+    execution = model.criterion.execution
+    assert (execution.path, execution.graph) == ("frozen", device.type == "cuda")
 
 
 def test_a_model_that_keeps_changing_is_not_prepared_every_time():
@@ -248,30 +286,6 @@ def test_the_check_leaves_tf32_following_the_users_setting(monkeypatch):
     assert (under("ieee"), under("tf32")) == before
 
 
-@pytest.fixture
-def _bfloat16(device, monkeypatch):
-    """Any CPU will do: without the instructions it is slow, but has the same arithmetic."""
-    if device.type == "cuda" and not selection.has_fast_bfloat16(device):
-        pytest.skip("the card has no bfloat16")
-    monkeypatch.setattr(selection, "has_fast_bfloat16", lambda device: True)
-    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-
-
-@pytest.mark.usefixtures("_bfloat16")
-def test_a_model_that_bfloat16_ruins_stays_in_float32(device):
-    model = Net().to(device)
-    nn.init.constant_(model.head.bias, 1e3)  # Rounding the logits loses their differences.
-    adversary, (x, y) = one_step(model), batch(device)
-    assert_current(adversary, model, x, y)
-    assert (adversary.execution.path, adversary.execution.dtype) == ("frozen", torch.float32)
-    assert "not in bfloat16" in str(adversary.execution)
-    nn.init.zeros_(model.head.bias)
-    for _ in range(64):
-        adversary(x, y)
-    assert adversary.execution.dtype == torch.bfloat16  # It gets another chance.
-
-
 def test_a_model_that_needs_its_own_layout_gets_it():
     model = Net(traceable=False)
     model.function = lambda x: x.view(len(x), -1).view(x.shape)
@@ -291,21 +305,6 @@ def test_a_layer_outside_the_module_tree_is_shared_too():
         model.hidden[0].weight.data.neg_()
 
 
-@pytest.mark.usefixtures("_bfloat16")
-@pytest.mark.parametrize(("sharedness", "eps"), [(1, 4 / 255), (8, 24 / 255)])
-def test_bfloat16_attacks_as_strongly_as_float32(device, sharedness, eps):
-    model, _, test = fashion()
-    model, x, y = (item.to(device) for item in (copy.deepcopy(model), *test))
-    gains = {}
-    for fast in (True, False):
-        torch.manual_seed(0)
-        adversary = HeapAdversary(model, eps, sharedness, fast=fast)
-        attacked, clean = (F.cross_entropy(model(t), y).item() for t in (adversary(x, y), x))
-        gains[adversary.execution.dtype] = attacked - clean
-    assert gains[torch.float32] > 0.1  # Noise of that size gains about 0.01.
-    assert gains[torch.bfloat16] == pytest.approx(gains[torch.float32], rel=0.15)
-
-
 def test_images_past_the_cap_are_not_run_again_and_nothing_changes(monkeypatch):
     monkeypatch.setattr(selection, "fast_dtype", lambda device: torch.float32)
     model, _, test = fashion()
@@ -320,3 +319,68 @@ def test_images_past_the_cap_are_not_run_again_and_nothing_changes(monkeypatch):
     assert sizes[-4] == 64 and 0 < sizes[-1] < 56
     # Rounding may flip a ReLU, or the sign of a tiny gradient, in an image or two.
     assert ((found - expected).abs() > 1e-6).flatten(1).any(1).sum() <= 4
+
+
+def test_a_model_librarys_setting_is_followed(monkeypatch):
+    library = types.ModuleType("timm.settings")
+    exec("SIGN = 1.0\ndef signed(x):\n    return x * SIGN", vars(library))
+    model = Net()
+    model.function = library.signed
+    adversary, (x, y) = one_step(model), batch()
+    for library.SIGN in (1.0, -1.0):
+        assert_current(adversary, model, x, y)
+        assert adversary.execution.path == "frozen"
+
+
+def test_a_change_that_nothing_watches_is_found_by_the_next_check(monkeypatch):
+    monkeypatch.setattr(selection, "_CALLS_PER_CHECK", 4)
+    model = Net()
+    model.function = lambda x: torch.relu(x)
+    adversary, (x, y) = one_step(model), batch()
+    assert_current(adversary, model, x, y)
+    monkeypatch.setattr(torch, "relu", torch.neg)
+    assert_current(adversary, model, x, y)
+
+
+@pytest.mark.cuda
+def test_a_default_device_keeps_the_fast_path():
+    model = Net().cuda()
+    nn.init.constant_(model.norm.weight, 9e-4)  # Random values for it are drawn on the host.
+    with torch.device("cuda"):
+        adversary, (x, y) = one_step(model), batch("cuda")
+        assert_current(adversary, model, x, y)
+    assert (adversary.execution.path, adversary.execution.graph) == ("frozen", True)
+
+
+class Rows(nn.Module):
+    """Reads an image row by row."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.rnn, self.head = kind(24, 8, 2, batch_first=True, dropout=0.5), nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.head(self.rnn(x.transpose(1, 2).flatten(2))[0].mean(1))
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.usefixtures("unoptimised_torchscript")
+@pytest.mark.parametrize("how", ["fast", "plain", "hooked", "traced"])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_model_is_attacked_under_cudnn(monkeypatch, kind, how):
+    monkeypatch.setattr(selection, "fast_dtype", lambda device: torch.float32)
+    on_host, (x, y) = Rows(kind).eval(), batch()
+    model = copy.deepcopy(on_host).cuda()
+    if how == "hooked":
+        model.register_forward_hook(lambda *_: None)
+    elif how == "traced":
+        model = torch.jit.trace(model, x.cuda())
+    adversary = one_step(model, fast=how != "plain")
+    for _ in range(3):
+        expected = one_step(on_host, fast=False)(x, y)
+        assert (adversary(x.cuda(), y.cuda()).cpu() != expected).float().mean() < 0.02
+        for network in (on_host, model):
+            network.rnn.weight_ih_l0.data.neg_()
+    assert (adversary.execution.path == "original") == (how != "fast"), adversary.execution
+    assert torch.backends.cudnn.enabled

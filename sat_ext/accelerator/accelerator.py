@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from sat_ext.accelerator.capture import Replayer, Tensors
+from sat_ext.accelerator.capture import Replayer, Tensors, drop_graphs, is_capturing
 from sat_ext.accelerator.networks import Network, Reader
 from sat_ext.accelerator.selection import Execution, Selection
 from sat_ext.runtime.model import evaluating, unwrap
@@ -65,6 +66,11 @@ class Accelerator:
             network = self._current(x)
             # The model as it is may run any Python at all.
             run = self._replayer if graph and network.path != "original" else partial(_run, network)
+            try:
+                return run(x, *tensors, function=function, **settings)
+            except torch.OutOfMemoryError:  # Outside the passes, which look after themselves.
+                if not graph or is_capturing(x) or not drop_graphs():
+                    raise
             return run(x, *tensors, function=function, **settings)
 
     def outputs(self, batches: Iterable[Tensor]) -> Iterator[Any]:

@@ -32,7 +32,7 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GENERATORS = (Iterator, np.random.Generator, np.random.RandomState, torch.Generator)
 # Comparing more than this at every call would take longer than the model's Python does.
-_MOST_VALUES = 200_000
+_MOST_VALUES, _MOST_BYTES = 200_000, 16 << 20
 _TENSOR_FLAGS = operator.attrgetter(
     "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks"
 )
@@ -59,7 +59,11 @@ class Fingerprint:
         self._hooks(*(getattr(torch_module, f"_global{name}") for name in _HOOKS))
         self._containers += _global_optimizer_pre_hooks, _global_optimizer_post_hooks
         while self._queue:
-            self._visit(self._queue.popleft())
+            value = self._queue.popleft()
+            try:
+                self._visit(value)
+            except Exception:  # Any object may refuse to be read, in its own way.
+                self._refuse(f"the model holds a {type(value).__name__} that cannot be watched")
             if not self._queue:
                 self._visit_namespaces()
         self._items, self._values = self._current_items(), self._current_values()
@@ -119,9 +123,9 @@ class Fingerprint:
             self._visit_tensor(value)
             # A number on the host becomes part of the kernel launch that it is passed to.
             on_host = value.is_cpu and value.ndim == 0 and not value.is_sparse
-            self._probes.append(partial(_contents if on_host else _version, value))
+            self._probe(partial(_contents if on_host else _version, value))
         elif isinstance(value, np.ndarray):
-            self._probes.append(lambda: hash(value.tobytes()))
+            self._probe(partial(_digest, value))
         elif isinstance(value, tuple | list | set | frozenset | deque):
             self._watch(value)
         elif isinstance(value, dict):
@@ -135,18 +139,26 @@ class Fingerprint:
         elif isinstance(value, types.FunctionType):
             self._visit_function(value)
         elif isinstance(value, _GENERATORS):
-            self._visit_generator(value)
+            self._probe(partial(_state_of, value))
         else:
             self._visit_object(value)
 
+    def _probe(self, read: Callable[[], Any]) -> None:
+        read()  # If it fails, it does so now and not at every call.
+        self._probes.append(read)
+
     def _watch(self, container: Collection[Any]) -> None:
         if len(container) + len(self._seen) > _MOST_VALUES:
-            return self._refuse("the model holds too many Python objects to watch")
+            raise OverflowError("too many values")
         self._containers.append(container)
         self._queue.extend(container)
 
     def _watch_names(self, namespace: Any, names: Collection[str], library: bool = False) -> None:
-        if library:  # Its flags and functions, but not its caches and registries.
+        if library:
+            self._queue += (
+                f for f in map(namespace.get, names) if isinstance(f, types.FunctionType)
+            )
+            # Its flags and the functions in use, but not its caches and registries.
             names = [name for name in names if _is_setting(namespace.get(name))]
         if names:
             self._watch(_Entries(namespace, list(names)))
@@ -159,20 +171,13 @@ class Fingerprint:
     def _visit_tensor(self, tensor: Tensor) -> None:
         self._seen[id(tensor)] = tensor
         if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided:
+            tensor.data_ptr()  # Some subclasses have no address.
             self._tensors.append(tensor)
             self._containers += (hooks for hooks in _TENSOR_FLAGS(tensor)[1:] if hooks is not None)
 
-    def _visit_generator(self, generator: Any) -> None:
-        try:
-            _state_of(generator)
-        except (TypeError, AttributeError, pickle.PicklingError):
-            self._refuse(f"the model holds a {type(generator).__name__}, which cannot be watched")
-        else:
-            self._probes.append(partial(_state_of, generator))
-
     def _visit_object(self, value: Any) -> None:
         kind, state = type(value), getattr(value, "__dict__", {})
-        if kind.__module__.startswith(("logging", __package__)):
+        if kind.__module__.startswith(("logging", "contextlib", __package__)):
             return
         if isinstance(value, torch.jit.ScriptModule):
             return self._refuse("the model is compiled with TorchScript")
@@ -214,7 +219,8 @@ class Fingerprint:
         # Python adds some entries with two underscores when an object is first copied or read.
         names = [name for name, item in members.items() if name[:2] != "__" or callable(item)]
         self._watch_names(members, names, package in MODEL_LIBRARIES)
-        self._probes.append(lambda: len(members.keys() - {"__slotnames__", "__annotations__"}))
+        if package not in MODEL_LIBRARIES:
+            self._probes.append(lambda: len(members.keys() - {"__slotnames__", "__annotations__"}))
 
     def _visit_function(self, function: types.FunctionType) -> None:
         """Code that has not run cannot matter before something else has changed."""
@@ -269,7 +275,9 @@ def _same(new: Any, old: Any) -> bool:
 
 
 def _is_setting(value: Any) -> bool:
-    return type(value) in _PLAIN or isinstance(value, types.FunctionType | types.ModuleType)
+    if isinstance(value, types.FunctionType):
+        return value.__code__ in effects.RAN
+    return type(value) in _PLAIN or isinstance(value, types.ModuleType)
 
 
 def _wrapped(value: Any) -> list[Any]:
@@ -317,6 +325,12 @@ def _version(tensor: Tensor) -> int:
 
 def _contents(number: Tensor) -> str:
     return repr(number.item())  # As text, a NaN equals itself.
+
+
+def _digest(array: np.ndarray) -> int:
+    if array.nbytes > _MOST_BYTES:
+        raise OverflowError("too many bytes")
+    return hash(array.tobytes())
 
 
 def _state_of(generator: Any) -> bytes:

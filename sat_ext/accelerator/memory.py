@@ -17,7 +17,7 @@ _CPU_PASS_BYTES = 128 << 20
 # Fewer images do not pay for reading all the weights, and for the calls.
 _FEWEST_IMAGES = 8
 # A pass may run beside an idle graph of the same size, and libraries need workspace.
-_SHARE_OF_CARD = 0.35
+_SHARE_OF_CARD = 0.25
 UNMEASURED_CPU_ELEMENTS = 1 << 22
 """The input elements of a pass whose activations are unknown. A CPU cannot try more and recover."""
 
