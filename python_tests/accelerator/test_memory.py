@@ -65,7 +65,8 @@ def attack_in(gpu, adversary, free, counts):
     """How often the card ran out."""
     before = torch.cuda.memory_stats()["num_ooms"]
     with gpu.free_memory(free):
-        adversary(torch.rand(2, 3, 64, 64).cuda(), torch.arange(2).cuda())
+        if adversary.execution is None:  # The check needs real arithmetic.
+            adversary(torch.rand(2, 3, 64, 64).cuda(), torch.arange(2).cuda())
         with gpu.dry():
             for count in counts:
                 x = torch.empty(count, 3, 64, 64, device="cuda")
