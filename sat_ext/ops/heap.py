@@ -80,7 +80,7 @@ def heap_apply(
     require_constant("bounds[1]", high)
     if (x.requires_grad or delta.requires_grad) and torch.is_grad_enabled():
         return _HeapApply.apply(x, delta, sharedness, low, high)
-    return _HeapApply.forward(x, delta, sharedness, low, high)
+    return _applied(x, delta, sharedness, low, high)
 
 
 @native
@@ -89,21 +89,22 @@ def _heap_apply_out(out: Tensor, x: Tensor, delta: Tensor, sharedness: int, *pai
     reference.heap_apply(x, delta, sharedness, bounds=(low, high), out=out)
 
 
+def _applied(x: Tensor, delta: Tensor, sharedness: int, low: Value, high: Value) -> Tensor:
+    out = torch.empty_like(x)
+    _heap_apply_out(out, x, delta, sharedness, *split(low), *split(high))
+    return out
+
+
 class _HeapApply(torch.autograd.Function):
     @staticmethod
-    def forward(x: Tensor, delta: Tensor, sharedness: int, low: Value, high: Value) -> Tensor:
-        out = torch.empty_like(x)
-        _heap_apply_out(out, x, delta, sharedness, *split(low), *split(high))
+    def forward(ctx: Any, x: Tensor, delta: Tensor, sharedness: int, low: Any, high: Any) -> Tensor:
+        out, ctx.sharedness = _applied(x, delta, sharedness, low, high), sharedness
+        (low, ctx.low), (high, ctx.high) = split(low), split(high)
+        ctx.save_for_backward(x, delta, low, high)
         return out
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, delta, ctx.sharedness, low, high = inputs
-        (low, ctx.low), (high, ctx.high) = split(low), split(high)
-        ctx.save_for_backward(x, delta, low, high)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, delta, low, high = ctx.saved_tensors
         bounds = join(low, ctx.low, high, ctx.high)
         total, low, high = reference.shifted(x.detach(), delta.detach(), ctx.sharedness, bounds)
