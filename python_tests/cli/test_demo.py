@@ -17,19 +17,26 @@ def test_the_demo_hardens_a_model(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(
         demo, "classification", lambda: replace(whole, defenses=defenses, plan=plan)
     )
-    assert main(["demo", "--out", str(tmp_path)]) == 0
+    out, other = tmp_path / "0", tmp_path / "1"
+    assert main(["demo", "--out", str(out)]) == 0
+    del defenses["adversarial"]
+    assert main(["demo", "--out", str(other), "--seed", "1"]) == 0
 
-    models = {entry["name"]: entry for entry in read_results(tmp_path)["models"]}
+    models, again = ({e["name"]: e for e in read_results(at)["models"]} for at in (out, other))
     assert list(models) == ["undefended", "adversarial", "shared"]
-    # Over seeds and CPUs it gains a factor of 3 or so, and both accuracies lie near 87%.
-    assert models["shared"]["eps_uni"] > 1.8 * models["undefended"]["eps_uni"]
-    assert min(models[name]["accuracy"] for name in ("shared", "undefended")) > 0.8
+
+    def mean(name, key):
+        """Another CPU rounds differently, which acts like another seed. Two runs vary less."""
+        return (models[name][key] + again[name][key]) / 2
+
+    assert mean("shared", "eps_uni") > 2 * mean("undefended", "eps_uni")
+    assert mean("shared", "accuracy") > mean("undefended", "accuracy") - 0.03 > 0.8
     x, y = fashion_sample().test.tensors()
     printed = capsys.readouterr().out
     for name, entry in models.items():
-        right = load_model(tmp_path / name)[0](x).argmax(1) == y
-        assert entry["accuracy"] == pytest.approx(right.float().mean().item(), abs=2e-3)
+        right = load_model(out / name)[0](x).argmax(1) == y
+        assert entry["accuracy"] == pytest.approx(right.double().mean().item(), abs=1e-3)
         assert f"{entry['accuracy']:.1%}" in printed
-        with Image.open(tmp_path / name / "perturbation.png") as picture:
-            assert picture.getextrema()[1] - 128 == pytest.approx(entry["eps_uni"] * 255, abs=1)
-    assert (tmp_path / "report.html").exists()
+        with Image.open(out / name / "perturbation.png") as picture:
+            assert picture.getextrema()[1] - 128 == int(entry["eps_uni"] * 255 + 1e-4)
+    assert (out / "report.html").exists()
