@@ -98,5 +98,6 @@ def test_a_prepared_accelerator_never_waits(gpu, fast):
     with gpu.counting() as counts:
         accelerator.run(gradient, x, weight)
         accelerator.run(gradient, x, weight, graph=False)
-        next(accelerator.outputs([x]))
+        with accelerator.ready(x) as network:
+            network.output(x)
     assert (counts.waits, counts.replays) == (0, int(fast))

@@ -1,13 +1,13 @@
 """Takes a model's input gradients as fast as it can be done without changing them.
 
-`Accelerator` is the whole interface. It only searches: every score comes from the user's own model.
+Attacks use `Accelerator`, which only searches: every score comes from the user's own model.
 """
 
 from sat_ext.accelerator.accelerator import Accelerator
 from sat_ext.accelerator.capture import Replayer, Tensors, is_capturing
 from sat_ext.accelerator.memory import in_passes, joined
 from sat_ext.accelerator.networks import Network, Objective, Reader
-from sat_ext.accelerator.selection import Execution, has_fast_bfloat16
+from sat_ext.accelerator.selection import Execution, fast_dtype, has_fast_bfloat16
 from sat_ext.accelerator.training_graph import TrainingGraph
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Replayer",
     "Tensors",
     "TrainingGraph",
+    "fast_dtype",
     "has_fast_bfloat16",
     "in_passes",
     "is_capturing",

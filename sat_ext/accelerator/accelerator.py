@@ -1,9 +1,8 @@
 """Running an attack's code on the fastest network that agrees with the user's model."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +16,8 @@ from sat_ext.runtime.model import evaluating, unwrap
 class Accelerator:
     """Keeps an accelerated form of `model` up to date. `fast=False` runs the model itself.
 
-    `read` turns what the model returns into what objectives and `outputs` receive: a tensor, or
-    any nest of tensors, with one row an image.
+    `read` turns what the model returns into what objectives receive and `Network.output` gives:
+    a tensor, or any nest of tensors, with one row an image.
     """
 
     def __init__(self, model: nn.Module, fast: bool, read: Reader) -> None:
@@ -41,10 +40,9 @@ class Accelerator:
         """How the last call ran."""
         if self._network is None:
             return None
-        failure = self._replayer.failure
+        failure, graph = self._replayer.failure, bool(self._replayer.graphs)
         reasons = (*self._selection.reasons, *self._network.reasons)
         reasons += (f"not captured: {failure}",) if failure else ()
-        graph = bool(self._replayer.graphs)
         return Execution(self._network.path, self._network.dtype, graph, reasons)
 
     def run(
@@ -73,16 +71,9 @@ class Accelerator:
                     raise
             return run(x, *tensors, function=function, **settings)
 
-    def outputs(self, batches: Iterable[Tensor]) -> Iterator[Any]:
-        """The network's outputs: good for choosing between candidates, but not for a score."""
-        for x in batches:
-            with self.ready(x) as network:
-                output = network.output(x)
-            yield output  # One at a time, since dense outputs can be huge.
-
     @contextmanager
     def ready(self, x: Tensor) -> Iterator[Network]:
-        """The network, in eval mode. It holds its weights until the outermost such block ends."""
+        """The network, with the model's weights as they are when the outermost block begins."""
         with evaluating(self.model, x.device):
             if self._held is not None:
                 yield self._held

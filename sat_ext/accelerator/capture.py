@@ -28,14 +28,13 @@ def is_capturing(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def has_graphs() -> bool:
-    return any(replayer.graphs for replayer in list(_REPLAYERS))
+def holding_graphs() -> list["Replayer"]:
+    return [replayer for replayer in list(_REPLAYERS) if replayer.graphs]
 
 
 def drop_graphs(evict: bool = True) -> bool:
     """Free the memory that idle graphs hold, and say whether there were any."""
-    holders = [replayer for replayer in list(_REPLAYERS) if replayer.graphs]
-    for replayer in holders:
+    for replayer in (holders := holding_graphs()):
         replayer.evict() if evict else replayer.clear()
     return bool(holders)
 
@@ -85,7 +84,7 @@ class Replayer:
         if self.failure or not _can_capture(tensors[0]):
             return function(*tensors)
         shapes = tuple((t.shape, t.stride(), t.dtype, t.device) for t in tensors)
-        entry = self._entry((shapes, tuple(settings.items())))
+        entry = self._entry((shapes, *settings.items()))
         if entry.graph is None:
             with warming_up(tensors[0].device) as alone:
                 entry.calls += alone

@@ -1,4 +1,4 @@
-"""Holding a faster network against the model's own output and gradient."""
+"""Comparing an accelerated model with the model's own output and gradient."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,10 +17,11 @@ from sat_ext.accelerator.networks import Network, Reader
 _TOLERANCES = {torch.float32: 0.02, torch.float16: 0.35, torch.bfloat16: 0.7}
 # In float16, other images may have gradients this many times larger than those of the check.
 _HEADROOM = 2**8
+_COMPARED = ("output", "output", "gradient")
 
 
 class Disagreement(Exception):
-    pass
+    """The accelerated model ran, but its result is not the model's own."""
 
 
 class Check:
@@ -34,7 +35,7 @@ class Check:
         """Why only the model itself will do, if that is so."""
         self._direction: Tensor | None = None
         self._saturates = False
-        for _ in range(2):
+        for _ in range(2):  # The first run may fill a cache.
             fingerprint, before = Fingerprint(model), _state_on_device(model, x)
             with fingerprint.testing(), self._counting_activations():
                 self._expected = self._run(Network(model, read, torch.float32))
@@ -50,11 +51,7 @@ class Check:
         network.dtype, network.chunk_elements = dtype, 1
         if dtype == torch.float16:
             self._find_scale(network)
-        else:
-            network.scale = None
-        results = zip(
-            ("output", "output", "gradient"), self._run(network), self._expected, strict=True
-        )
+        results = zip(_COMPARED, self._run(network), self._expected, strict=True)
         for name, found, expected in results:
             error, size = _norms(found - expected), _norms(expected)
             if not (error <= _TOLERANCES[dtype] * size).all():
@@ -62,7 +59,7 @@ class Check:
                 raise Disagreement(f"its {name} differed from the model's own by {share:.0%}")
 
     def _find_scale(self, network: Network) -> None:
-        """The largest that does not overflow, less the headroom."""
+        """Set the largest scale at which the gradient does not overflow, less the headroom."""
         if self._saturates:
             raise TypeError("it ends in a function, such as softmax, whose gradient would vanish")
         if network.scale is None:  # Later it changes in place, since graphs read it.
@@ -84,10 +81,9 @@ class Check:
             if self._direction is None:
                 self._saturates = float16.saturates(output)
                 # A generator of its own leaves the user's seed alone.
-                generator = torch.Generator().manual_seed(0)
-                self._direction = torch.randn(values.shape, generator=generator, device="cpu").to(
-                    values
-                )
+                seeded = torch.Generator().manual_seed(0)
+                direction = torch.randn(values.shape, generator=seeded, device="cpu")
+                self._direction = direction.to(values)
             rows.append(values.detach())
             return values, self._direction[images]
 
@@ -103,7 +99,7 @@ class Check:
         sizes = {}
 
         def count(tensor: Tensor) -> Tensor:
-            # Not the weights, nor their transposes.
+            # The weights and their transposes do not grow with the batch.
             if tensor.grad_fn is not None and not isinstance(tensor._base, nn.Parameter):
                 sizes[tensor.data_ptr()] = tensor.numel()
             return tensor.detach()
@@ -114,7 +110,7 @@ class Check:
 
 
 def _state_on_device(model: nn.Module, x: Tensor) -> dict[str, Any]:
-    """What a fingerprint leaves out since a graph repeats it, under what a change would mean."""
+    """State that a fingerprint leaves out, keyed by what a change in it says about the model."""
     generator = torch.cuda.get_rng_state(x.device).tolist() if x.is_cuda else None
     return {
         "the model draws random numbers": generator,

@@ -33,9 +33,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _GENERATORS = (Iterator, np.random.Generator, np.random.RandomState, torch.Generator)
 # Comparing more than this at every call would take longer than the model's Python does.
 _MOST_VALUES, _MOST_BYTES = 200_000, 16 << 20
-_TENSOR_FLAGS = operator.attrgetter(
-    "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks"
-)
+_FLAGS = operator.attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Fingerprint:
@@ -47,7 +45,7 @@ class Fingerprint:
     def __init__(self, *roots: object) -> None:
         self.obstacle: str | None = None
         """Why the Python has to run at every call, if that is known."""
-        self._containers: list[Collection[Any]] = []
+        self._containers: list[Collection[Any] | _Entries] = []
         self._probes: list[Callable[[], Any]] = [_torch_settings]
         self._tensors: list[Tensor] = []
         self._seen: dict[int, object] = {}
@@ -78,7 +76,7 @@ class Fingerprint:
     @property
     def has_training_hooks(self) -> bool:
         """Whether hooks run for the gradients of the weights, or for an optimiser's step."""
-        hooked = any(any(_TENSOR_FLAGS(tensor)[1:]) for tensor in self._tensors)
+        hooked = any(any(_FLAGS(tensor)[1:]) for tensor in self._tensors)
         return hooked or bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
     @contextmanager
@@ -108,7 +106,7 @@ class Fingerprint:
             list(map(len, self._containers)),
             list(map(Tensor.data_ptr, self._tensors)),
             list(map(Tensor.numel, self._tensors)),
-            list(map(_TENSOR_FLAGS, self._tensors)),
+            list(map(_FLAGS, self._tensors)),
             [probe() for probe in self._probes],
         ]
 
@@ -147,7 +145,7 @@ class Fingerprint:
         read()  # If it fails, it does so now and not at every call.
         self._probes.append(read)
 
-    def _watch(self, container: Collection[Any]) -> None:
+    def _watch(self, container: "Collection[Any] | _Entries") -> None:
         if len(container) + len(self._seen) > _MOST_VALUES:
             raise OverflowError("too many values")
         self._containers.append(container)
@@ -173,7 +171,7 @@ class Fingerprint:
         if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided:
             tensor.data_ptr()  # Some subclasses have no address.
             self._tensors.append(tensor)
-            self._containers += (hooks for hooks in _TENSOR_FLAGS(tensor)[1:] if hooks is not None)
+            self._containers += (hooks for hooks in _FLAGS(tensor)[1:] if hooks is not None)
 
     def _visit_object(self, value: Any) -> None:
         kind, state = type(value), getattr(value, "__dict__", {})
@@ -194,7 +192,7 @@ class Fingerprint:
         elif isinstance(value, nn.Module):
             self._containers.append(state.values())
             self._queue += (item for name, item in state.items() if name not in _MODULE_INTERNALS)
-        elif state or hasattr(value, "__dict__"):
+        elif hasattr(value, "__dict__"):
             self._watch(state.values())
         if isinstance(value, nn.Module):
             self._visit_module(state)
@@ -249,7 +247,7 @@ class Fingerprint:
             self._watch_names(vars(module), names, package_of(module.__name__) in MODEL_LIBRARIES)
 
 
-class _Entries(Collection[Any]):
+class _Entries:
     """A live view of some entries of a namespace, with None for a missing one."""
 
     def __init__(self, owner: Any, keys: list[Any], get: Callable[..., Any] | None = None) -> None:
@@ -260,9 +258,6 @@ class _Entries(Collection[Any]):
 
     def __len__(self) -> int:
         return len(self._keys)
-
-    def __contains__(self, item: object) -> bool:
-        return item in list(self)
 
 
 def _same(new: Any, old: Any) -> bool:

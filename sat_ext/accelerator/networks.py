@@ -2,33 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sat_ext.accelerator import float16
-from sat_ext.accelerator.frozen import (
-    CastWeights,
-    FrozenLayer,
-    Pass,
-    Refolded,
-    Stem,
-    freeze,
-    refold,
-    unfused,
-)
+from sat_ext.accelerator import float16, frozen
+from sat_ext.accelerator.frozen import CastWeights, FrozenLayer, Pass, Refolded, Stem
 from sat_ext.accelerator.memory import after_running_out, joined
 from sat_ext.accelerator.recurrent import differentiable_rnns
 
 Objective = Callable[..., tuple[Tensor, Tensor]]
-"""From the output and per-image tensors to a tensor made from it, and the loss's gradient by it."""
+"""`objective(output, *per_image)` returns a tensor made from the output, and its gradient."""
 Reader = Callable[[Any], Any]
 """From what a model returns to its output: a nest of tensors with one row an image."""
 
-# Picking out the live images costs about a third of a backward pass.
+# Leaving out the images with no gradient costs a third of a backward pass, so it pays only
+# if at most this share remains.
 _LIVE_SHARE = 0.6
 
 
@@ -52,19 +44,9 @@ class Network:
         """Why parts of it run more slowly than they might."""
         return []
 
-    def refresh(self) -> None:
-        """Take up the user's weights as they are now."""
-
-    def release(self) -> None:
-        """Free what `refresh` made, which would add to the peak of a training pass."""
-
-    @contextmanager
-    def ready(self) -> Iterator[None]:
-        try:
-            self.refresh()
-            yield
-        finally:
-            self.release()
+    def ready(self) -> AbstractContextManager[None]:
+        """Within this block it computes with the user's weights as they are now."""
+        return nullcontext()
 
     def gradient(
         self, x: Tensor, labels: tuple[Tensor, ...], objective: Objective, sharedness: int = 1
@@ -103,7 +85,7 @@ class Network:
                     self.chunk_elements = smaller * x[0].numel()
 
     def _chunking(self, x: Tensor, heap: int) -> tuple[int, int]:
-        """Images a chunk, about equally many in each, and a group that divides chunk and heap."""
+        """The images of a pass, about as many in each, and a group that divides pass and heap."""
         if self.chunk_elements is None or x.numel() <= self.chunk_elements:
             return max(len(x), 1), heap
         limit = max(self.chunk_elements // x[0].numel(), 1)
@@ -147,12 +129,14 @@ class Autocast(Network):
         self._layout = layout
         self._parts: list[Refolded] = [CastWeights(module, layout)]
 
-    def refresh(self) -> None:
-        refold(self._parts, self.dtype)
-
-    def release(self) -> None:
-        for part in self._parts:
-            part.release()
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        try:
+            frozen.refold(self._parts, self.dtype)
+            yield
+        finally:  # The folded weights would add to the peak of a training pass.
+            for part in self._parts:
+                part.release()
 
     def _forward(self, x: Tensor, state: Pass) -> object:
         with self._precision(x):
@@ -179,14 +163,14 @@ class Frozen(Autocast):
     path = "frozen"
 
     def __init__(self, module: nn.Module, read: Reader, x: Tensor) -> None:
-        super().__init__(freeze(module, x), read, torch.channels_last)
+        super().__init__(frozen.freeze(module, x), read, torch.channels_last)
         self._layers = [layer for layer in self.module.children() if isinstance(layer, FrozenLayer)]
         self.sums_heaps = any(isinstance(layer, Stem) for layer in self._layers)
         self._parts += self._layers
 
     @property
     def reasons(self) -> list[str]:
-        return unfused(self._layers, self.dtype)
+        return frozen.unfused(self._layers, self.dtype)
 
     def _forward(self, x: Tensor, state: Pass) -> object:
         with self._precision(x):

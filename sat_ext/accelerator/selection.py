@@ -16,7 +16,8 @@ from sat_ext.accelerator.memory import UNMEASURED_CPU_ELEMENTS, pass_elements
 from sat_ext.accelerator.networks import Autocast, Frozen, Network, Reader
 from sat_ext.runtime.model import placement
 
-_RESTLESS_CALLS = 4
+# Preparing a model costs several calls, so it stops for one that changes this often in a row.
+_MOST_CHANGES = 4
 # An untrained deep network can be too chaotic to pass a check that it passes later.
 _SECOND_CHANCES = (64, 512, 4096)
 # As the weights move, a low precision may stop being enough.
@@ -44,24 +45,23 @@ class Selection:
     """Keeps a `Network` for a model, and makes a new one whenever the model has changed."""
 
     def __init__(self, model: nn.Module, fast: bool, read: Reader) -> None:
-        self.model, self._read = model, read
+        self.model, self._fast, self._read = model, fast, read
         self.reasons: list[str] = []
-        self._fast = fast
         self._input: Any = None
         self._fingerprint: Fingerprint | None = None
         self._network: Network
         self._calls = self._changes = 0
-        self._disagreed = self._captured = False
+        self._disagreed = self._check_next = False
 
     def network(self, x: Tensor) -> Network:
-        """Call it inside `evaluating`."""
+        """The network for the model as it is now. Call it inside `evaluating`."""
         kind = x.device, x.dtype, x.ndim, x.shape[1], placement(self.model, x)[1]
         same = kind == self._input and (self._fingerprint is None or self._fingerprint.holds())
         self._calls += 1
         self._changes = 0 if same else self._changes + 1
-        if self._changes > _RESTLESS_CALLS:
+        if self._changes > _MOST_CHANGES:
             self._network = self._original(x, "the model changes between all calls")
-            self._disagreed = self._captured = True  # It is tried again as soon as it settles.
+            self._disagreed = self._check_next = True  # It is tried again as soon as it settles.
         elif not same or self._is_outdated(x):
             self._disagreed = False
             self._network = self._choose(x) if self._fast else self._original(x, "fast=False")
@@ -73,14 +73,14 @@ class Selection:
 
     def _is_outdated(self, x: Tensor) -> bool:
         """Whether it is time for another check, and that calls for another choice."""
-        # Inside a caller's graph it is replayed any number of times without being asked.
-        unseen, self._captured = self._captured, is_capturing(x)
-        if self._captured:
+        # A caller's graph replays it unseen, so the first call after a capture checks again.
+        asked, self._check_next = self._check_next, is_capturing(x)
+        if is_capturing(x):
             return False
         network, early = self._network, self._calls in _SECOND_CHANCES
         if self._disagreed:
-            return unseen or early
-        due = unseen or self._calls % _CALLS_PER_CHECK == 0 or (early and network.scale is not None)
+            return asked or early
+        due = asked or self._calls % _CALLS_PER_CHECK == 0 or (early and network.scale is not None)
         if not due or network.path == "original":
             return False
         elements = network.chunk_elements
@@ -106,10 +106,8 @@ class Selection:
             return self._original(x, f"there is no fast path for {x.device.type}")
         try:
             checks = [check := Check(self.model, self._read, _pair(x))]
-            if (
-                not check.obstacle
-                and (randomised := with_randomised_weights(self.model)) is not None
-            ):
+            randomised = None if check.obstacle else with_randomised_weights(self.model)
+            if randomised is not None:
                 checks.insert(0, Check(randomised, self._read, check.x))
         except Exception as error:
             # A fault of the model's own will be raised again when it runs.
@@ -127,7 +125,7 @@ class Selection:
         return network
 
     def _first_to_pass(self, checks: list[Check]) -> Network | None:
-        """Built for the model of the last check."""
+        """The fastest network that passes all checks, built for the last one's model."""
         candidates: dict[str, Callable[[nn.Module, Reader], Network]] = {
             "not frozen": partial(Frozen, x=checks[0].x),
             "not channels-last": partial(Autocast, layout=torch.channels_last),

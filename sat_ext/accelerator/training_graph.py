@@ -96,7 +96,7 @@ class TrainingGraph:
 
     def _eagerly(self, tensors: Tensors) -> Tensors:
         """If graphs hold the memory that it needs, take the step back and again without them."""
-        if not capture.has_graphs():
+        if not capture.holding_graphs():
             return self._step(*tensors)
         device, live = tensors[0].device, list(self._state())
         generators = torch.get_rng_state(), torch.cuda.get_rng_state(device)
