@@ -170,6 +170,14 @@ def test_a_dry_run_keeps_the_counts_and_the_memory(gpu):
         assert largest > 0 and run() == (0, costs)
 
 
+def test_a_dry_run_still_copies_labels_beside_images(gpu):
+    batch = [torch.ones(8192, device="cuda"), torch.tensor([3, 1], device="cuda")]
+    copies = [torch.zeros_like(tensor) for tensor in batch]
+    with gpu.dry():
+        torch._foreach_copy_(copies, batch)
+    assert copies[1].tolist() == [3, 1] and not copies[0].any()
+
+
 def test_memory_runs_out(gpu):
     with gpu.free_memory(2**30), gpu.counting() as counts:
         before = torch.cuda.memory_reserved()

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from simulator import cards, composites, cudnn
-from simulator.libraries import KERNELS, operators, runtime
+from simulator.libraries import KERNELS, dry, operators, runtime
 
 _aten = torch.library.Library("aten", "IMPL")
 
@@ -16,8 +16,8 @@ _aten = torch.library.Library("aten", "IMPL")
 def install():
     # Torch would ask the driver's management library, and only failing that the runtime.
     torch.cuda._device_count_nvml = lambda: -1
-    # The cards that torch was built for do not matter, since none of its kernels run.
-    torch.cuda.get_arch_list = lambda: []
+    # None of torch's kernels run, so it may as well have been built for every card.
+    torch.cuda.get_arch_list = lambda: [f"sm_{card.capability}" for card in cards.CARDS.values()]
     torch.cuda._sleep = lambda cycles: None
     # The fused attention kernels have no CPU twins with the same outputs.
     for name in ("flash", "mem_efficient", "cudnn"):
@@ -28,6 +28,7 @@ def install():
         operators.simulator_wrap_aten()
         composites.register(_aten)  # Last, since these need no wrapper.
     _substitute_our_kernels()
+    dry.value = os.environ.get("SIMULATED_DRY") == "1"
 
     # The cards appear last. A process that has the runtime without the rest, and so would compute
     # nothing, finds no GPU.

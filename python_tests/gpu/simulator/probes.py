@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from simulator import cudnn
+from simulator import cudnn, libraries
 from simulator.libraries import operators, runtime
 
 
@@ -94,7 +94,7 @@ def dry():
     Launches, waits and memory stay as they are. Values mean nothing: small results of large
     tensors are zero, and large ones are left as they were found.
     """
-    return _setting(ctypes.c_bool.in_dll(operators, "simulator_dry"), True)
+    return _setting(libraries.dry, True)
 
 
 @contextmanager

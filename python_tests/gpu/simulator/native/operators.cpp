@@ -226,7 +226,7 @@ struct Arithmetic {
 
   void operator()() const {
     const Unobserved unobserved;
-    if (simulator_dry && large) return clear_small_outputs();
+    if (simulator_dry && large) return skip();
     const Stack results = compute();
     for (size_t i = 0; i < outputs.size(); ++i) {
       const auto to = tensors_in(outputs[i]), from = tensors_in(results[i]);
@@ -252,7 +252,14 @@ struct Arithmetic {
     return stack;
   }
 
-  void clear_small_outputs() const {
+  // Small tensors may be labels or indices, so they must not be left holding garbage.
+  void skip() const {
+    if (op.schema().name() == "aten::_foreach_copy_") {
+      const auto to = tensors_in(arguments[0]), from = tensors_in(arguments[1]);
+      for (size_t k = 0; k < to.size(); ++k) {
+        if (!is_large(to[k])) to[k].copy_(from[k]);
+      }
+    }
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (op.schema().returns()[i].alias_info()) continue;
       for (const Tensor& output : tensors_in(outputs[i])) {

@@ -118,6 +118,12 @@ int cuGetExportTable() { return cudaErrorNotSupported; }
 
 int cuDriverGetVersion(int* version) { return cudaDriverGetVersion(version); }
 
+// The package's build asks this. Finding no card, it makes portable code, which suits them all.
+int cuDeviceGetCount(int* count) {
+  *count = 0;
+  return 0;
+}
+
 int cuCtxGetCurrent(const void** context) {
   *context = &kVersion;  // Any address will do.
   return 0;
