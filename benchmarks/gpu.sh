@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds for the GPUs present, runs every CUDA test, then runs the GPU benchmarks until eight
-# minutes are up. Uses no network and installs nothing; docs/building.md lists what it needs.
+# Builds for the GPUs present, checks and tests on them, then runs the GPU benchmarks until eight
+# minutes are up. It uses no network and installs nothing; docs/gpu.md lists what it needs.
 #
 #   benchmarks/gpu.sh [DIR]    results and logs go to DIR (default runs/gpu) as they come
 set -euo pipefail
@@ -21,20 +21,27 @@ stage() {
   timeout --kill-after=5 "$2" "${@:3}" 2>&1 | tee "$out/$1.log"
 }
 
-architectures="$("$python" -c '
+card="$("$python" -c '
 import sys, torch
-found = {"%d.%d" % torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
-print(";".join(sorted(found)) or sys.exit(f"torch {torch.__version__} sees no CUDA device"))')"
+if not torch.cuda.is_available():
+    sys.exit(f"torch {torch.__version__} sees no CUDA device")
+print(torch.cuda.get_device_name())')"
+kernels=() attacks=(--compile ResNet20) # Compiling the larger models takes minutes.
+if [[ $card == Simulated* ]]; then
+  # This is a dry run, whose times mean nothing. The simulated GPU cannot run torch.compile's
+  # kernels. It skips the attacks' arithmetic, so the sections that need values are left out.
+  kernels=(--no-compile)
+  attacks=(--no-compile --sections adversary libraries untuned training ablation)
+fi
 
-SAT_EXT_CUDA=1 TORCH_CUDA_ARCH_LIST="$architectures" \
-  stage build "$(left)" "$python" setup.py --quiet build_ext --inplace
+SAT_EXT_CUDA=1 stage build "$(left)" "$python" setup.py --quiet build_ext --inplace
+stage check "$(left)" "$python" -m sat_ext info --check || status=1
 stage tests $(($(left) * 2 / 3)) "$python" -m pytest -m cuda --verbose --tb=short || status=1
 stage kernels "$(left)" "$python" -m benchmarks.kernels --device cuda --out "$out" \
-  --seconds $(($(left) / 3)) || status=1
-# It saves each row as it comes, so running out of time (124) is no failure. Compiling the larger
-# models takes minutes, and is left to a run by hand.
-stage attacks "$(left)" "$python" -m benchmarks.attacks --device cuda --out "$out" \
-  --compile ResNet20 || (($? == 124)) || status=1
+  --seconds $(($(left) / 3)) "${kernels[@]}" || status=1
+# It saves each row as it comes, so running out of time (124) is no failure.
+SIMULATED_DRY=1 stage attacks "$(left)" "$python" -m benchmarks.attacks --device cuda \
+  --out "$out" "${attacks[@]}" || (($? == 124)) || status=1
 
 printf '\n== results are in %s (at %d s, status %d)\n' "$out" "$SECONDS" "$status"
 exit "$status"
