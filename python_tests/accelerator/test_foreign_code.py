@@ -105,3 +105,11 @@ def test_a_function_marked_for_torch_fx_stays_one_node():
     block = SwinTransformerBlock(4, 1, [2, 2], [1, 1]).eval()
     x = torch.rand(2, 3, 5, 4)
     torch.testing.assert_close(trace(block, x)(x[:, :2]), block(x[:, :2]))
+
+
+def test_a_hugging_face_model_keeps_the_fast_path():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=5)
+    adversary = HeapAdversary(transformers.ResNetForImageClassification(config), 0.1, cap=None)
+    adversary(*batch())
+    assert adversary.execution.path == "frozen", adversary.execution

@@ -55,8 +55,10 @@ def test_each_card_gets_its_own_precision():
 def test_the_error_is_within_a_point_of_float32s(device, use, dtype, sharedness, eps):
     use(dtype)
     model = copy.deepcopy(fashion()[0]).to(device)
-    # On so many images, rounding moves the error by about a fifth of a point.
-    x, y = (tensor.to(device) for tensor in fashion_sample().test.tensors())
+    # A heap's images flip together: over 250 heaps rounding alone moves the error by 0.35 points
+    # (one standard deviation), so heaps are attacked twice, from different starts.
+    repeats = min(sharedness, 2)
+    x, y = (torch.cat([part] * repeats).to(device) for part in fashion_sample().test.tensors())
     errors = {}
     for fast in (True, False):
         torch.manual_seed(0)
