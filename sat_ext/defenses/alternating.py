@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from sat_ext.attacks.pgd import Pgd, PgdSettings, Steps
 from sat_ext.defenses.criterion import Criterion
-from sat_ext.runtime import ranks
 from sat_ext.threats import Ball
 
 
@@ -25,7 +24,7 @@ class AlternatingUniversalLoss(Criterion):
 
     def perturb(self, x: Tensor, y: Any, ball: Ball) -> Tensor:
         delta = self.recall("delta", 1, x)
-        reduce = ranks.sum_over_ranks if self.world > 1 else None
+        reduce = self.ranks.sum if self.ranks.world > 1 else None
         settings = PgdSettings(self.task.objective(), len(x), reduce=reduce)
         moved, _ = self._pgd(settings, ball, Steps(ball.radius[None]), delta, x, (y,))
         self.on_backward(lambda: delta.copy_(moved))

@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
 from sat_ext.accelerator import is_capturing
-from sat_ext.runtime import ranks
 from sat_ext.runtime.model import infer, unwrap
 from sat_ext.runtime.pixels import PixelSpace, Statistic, delta_dtype
+from sat_ext.runtime.ranks import Ranks
 from sat_ext.runtime.transfer import to_lists
 from sat_ext.tasks import Task, as_task
 from sat_ext.threats import Ball, Threat, as_threat
@@ -84,7 +84,7 @@ class Criterion(nn.Module):
 
     @classmethod
     def defaults(cls, batch_size: int) -> dict[str, Any]:
-        """Those of `sat-ext train`."""
+        """The defaults of `sat-ext train` for this defense."""
         return cls.named() | cls.recipe
 
     @property
@@ -115,19 +115,13 @@ class Criterion(nn.Module):
 
     def mean(self, total: Tensor, count: Tensor) -> Tensor:
         """Across ranks it is the mean over all labels, once DDP has averaged the gradients."""
-        count = self.summed(count) / self.world
+        count = self.ranks.sum(count) / self.ranks.world
         return total / count.where(count > 0, 1)
 
     @property
-    def world(self) -> int:
-        """How many ranks hold a part of the batch."""
-        return ranks.world_size() if self.across_ranks else 1
-
-    def summed(self, tensor: Tensor) -> Tensor:
-        return ranks.sum_over_ranks(tensor) if self.across_ranks else tensor
-
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        return ranks.from_first_rank(tensor) if self.across_ranks else tensor
+    def ranks(self) -> Ranks:
+        """The processes that each hold a part of the batch."""
+        return Ranks.of(self.across_ranks)
 
     def infer(self, x: Tensor) -> Any:
         """The model's output in eval mode, without gradients."""
@@ -149,7 +143,9 @@ class Criterion(nn.Module):
 
     def _before(self, x: Tensor, y: Any) -> tuple[Tensor, Any, list[float]]:
         self._updates = []
-        self.weight = None if self.weight is None else self.weight.to(x.device)
+        if self.weight is not None:
+            with torch.inference_mode(False):  # Training will use what a validation moved.
+                self.weight = self.weight.to(x.device)
         y = self.task.predict(self.infer(x)) if y is None else self.task.labels(y, x)
         (clean, attacked), pixels = self.shares, x.detach()
         extremes: list[float] = []

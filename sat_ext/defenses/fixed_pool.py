@@ -74,9 +74,9 @@ class FixedPoolLoss(Criterion):
         if over or not len(self.pool):
             self._start_round()
         self.on_backward(lambda: setattr(self, "_seen", self._seen + len(x) * ranks.world_size()))
-        draws = torch.randint(2**62, (self.world, len(x)), device=x.device)
+        draws = torch.randint(2**62, (self.ranks.world, len(x)), device=x.device)
         # The count stays on the device, where a graph sees it grow.
-        rows = draws[ranks.rank() % self.world] % self.filled
+        rows = draws[self.ranks.rank] % self.filled
         ball.project_(delta := self.recall("pool", 0, x)[rows])  # It may be of another size.
         return ball.apply(x, delta, 1)
 
@@ -87,7 +87,7 @@ class FixedPoolLoss(Criterion):
         kept = torch.cat([self.pool[: self.filled], found])[-len(self.pool) :]
         self.pool[: len(kept)] = kept
         self.filled.fill_(len(kept))
-        self._seen = 0
+        self._seen, self._updates = 0, []
 
     def _fit(self) -> Tensor:
         chosen = torch.randperm(len(self.data))[: self.pool_images]
@@ -98,7 +98,7 @@ class FixedPoolLoss(Criterion):
             images = DataLoader(Subset(self.data, chosen.tolist()), 64, collate_fn=self._collate)
         problem = Problem(self.model, images, self.threat, self.task, self.space, fast=self.fast)
         self.method.check(problem)
-        return self.broadcast(self.method.fit(problem, problem.ball, Hints()))
+        return self.ranks.broadcast(self.method.fit(problem, problem.ball, Hints()))
 
     def _collate(self, examples: list[Any]) -> tuple[Tensor, Any]:
         x, y = as_batch(default_collate(examples))

@@ -33,7 +33,7 @@ class FreeUniversalLoss(Criterion):
 
         def step(grad: Tensor) -> None:
             # A step has a fixed length, so a GradScaler's factor does not matter.
-            total = self.summed(ops.heap_sum(grad, len(grad), skip_nonfinite=True))
+            total = self.ranks.sum(ops.heap_sum(grad, len(grad), skip_nonfinite=True))
             ball.step_(delta, total, ball.radius)
             self._missed = False
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from sat_ext.attacks.pgd import Pgd, PgdSettings, Steps
 from sat_ext.defenses.criterion import Criterion, require_counts
-from sat_ext.runtime import ranks
 from sat_ext.tasks import Classification
 from sat_ext.threats import Ball
 
@@ -72,8 +71,8 @@ class WarmAdversarialLoss(Criterion):
     def perturb(self, x: Tensor, y: Tensor, ball: Ball) -> Tensor:
         self.classes = self.classes or self.infer(x[:2]).shape[1]
         # Every heap spans all ranks, so their pools stay equal.
-        sharedness = self.sharedness or max(len(x) * self.world // 8, 1)
-        part = min(math.ceil(sharedness / self.world), len(x))
+        sharedness = self.sharedness or max(len(x) * self.ranks.world // 8, 1)
+        part = min(math.ceil(sharedness / self.ranks.world), len(x))
         heaps = min(max(round(self.sigma * len(x) / part), 1), len(x) // part)
         size = len(self.pool) or self.pool_size or max(2 * self.classes, heaps)
         if heaps > size and not len(self.pool):
@@ -81,15 +80,15 @@ class WarmAdversarialLoss(Criterion):
         heaps = min(heaps, size)  # A ragged last batch may fall into more and smaller heaps.
         pool, momentum = (self.recall(name, size, x) for name in ("pool", "momentum"))
 
-        rows = self.broadcast(torch.rand(size, device=x.device).topk(heaps).indices)
+        rows = self.ranks.broadcast(torch.rand(size, device=x.device).topk(heaps).indices)
         scale = pool.new_empty(heaps, *[1] * (x.ndim - 1)).uniform_(_LEAST_RADIUS, 1)
-        scale = self.broadcast(scale)
+        scale = self.ranks.broadcast(scale)
         ball = ball.with_radius(scale * ball.radius)
         step = self.threat.eps / 2 if self.step_size is None else self.step_size
         sizes = (scale * step).expand(self.steps, *scale.shape)
         shape = y.shape[1 + y.is_floating_point() :]
         targets = (rows * self.classes // size).view(-1, 1, *[1] * len(shape))
-        reduce = ranks.sum_over_ranks if self.world > 1 else None
+        reduce = self.ranks.sum if self.ranks.world > 1 else None
         delta, total = self._pgd(
             PgdSettings(self._pgd.task.objective(), part, follows_sum=True, reduce=reduce),
             ball,

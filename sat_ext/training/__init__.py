@@ -1,1 +1,1 @@
-"""Defenses, the training loop and its checkpoints."""
+"""The trainer: its settings, its loop and its checkpoints."""

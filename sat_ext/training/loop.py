@@ -17,7 +17,7 @@ from sat_ext.training.settings import Settings
 from sat_ext.training.step import Step
 
 CHECKPOINT_SECONDS = 60.0
-"""Between checkpoints within an epoch."""
+"""How long training goes on between two checkpoints within an epoch."""
 _TRAINING_PER_SAVING = 50
 _STEPS_PER_WAIT = 16
 # Guessing among a thousand classes has a loss of 7.
@@ -33,13 +33,13 @@ class Progress:
     """What a `progress` callback is told."""
 
     step: int
-    """Steps taken, over all epochs."""
+    """How many steps have been taken, over all epochs."""
     steps: int
     epoch: int
-    """The one under way or just ended, counted from 1."""
+    """The epoch under way or just ended, counted from 1."""
     epochs: int
     loss: float | None
-    """The mean so far in this epoch; None before its first step."""
+    """The mean loss so far in this epoch; None before its first step."""
     record: dict[str, Any] | None = None
     """The epoch's entry in the history, when it has just ended."""
 
