@@ -62,10 +62,19 @@ def test_from_a_folder_to_a_hardened_model(command, tmp_path, capsys):
     assert entry["accuracy"] == (model(x).argmax(1) == y).float().mean() == 1
 
 
+def test_trades_under_an_l2_radius_above_1(command, tmp_path):
+    assert main(command("--defense trades --norm l2 --eps 1.5 --beta 2 --epochs 2 --steps 2")) == 0
+    (entry,) = read_results(tmp_path / "run")["models"]
+    assert [entry["settings"][key] for key in ("norm", "eps", "beta")] == ["l2", 1.5, 2]
+    assert entry["history"][1]["loss"] < entry["history"][0]["loss"]
+    assert main(["report", str(tmp_path / "run"), "--out", str(tmp_path / "page")]) == 0
+
+
 @pytest.mark.parametrize(
     ("options", "status", "message"),
     [
         ("--eps 8", 1, "write 8/255"),
+        ("--norm l2", 1, "give eps"),
         ("--eps 8/0", 2, "--eps"),
         ("--defence none", 2, "--defense"),
         ("--defense best", 2, "fictitious-play"),

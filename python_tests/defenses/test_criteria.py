@@ -186,6 +186,16 @@ def test_a_grad_scaler_and_accumulation_change_nothing(make, device, threat):
     assert all(state.any() for state in criterion.buffers())
 
 
+def test_a_model_in_half_precision_keeps_its_state_in_float32(make, device):
+    model = network(device).bfloat16()
+    data = fitting(model, device)
+    criterion = make(model, data, weight=torch.ones(5)).bfloat16()
+    with torch.inference_mode():
+        criterion(*data)
+    assert learn(criterion, data, data).isfinite().all() and model[0].weight.grad.any()
+    assert all(state.dtype != torch.bfloat16 for state in criterion.buffers())
+
+
 def test_an_overflow_in_float16_leaves_the_state_finite(make, device):
     model = network(device)
     data = fitting(model, device)

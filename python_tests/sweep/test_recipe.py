@@ -39,6 +39,18 @@ def test_combinations_that_mean_one_run_count_once():
     assert (one.eps, one.sharedness, one.epochs, one.fine_tune) == (4 / 255, 8, 3, True)
 
 
+def test_a_name_has_the_norm_and_only_the_settings_that_the_defense_reads():
+    found = cells("""
+        [grid]
+        defense = ["none", "trades", "alternating"]
+        beta = [0, 3]
+        [train]
+        norm = "l2"
+        eps = 1.5
+    """)
+    assert set(found) == {"none", "trades-l2-s1-eps1.5-beta3", "alternating-l2-sigma1-eps1.5"}
+
+
 def test_several_grids_over_any_setting():
     found = cells("""
         [[grid]]

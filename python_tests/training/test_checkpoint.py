@@ -52,6 +52,7 @@ def untimed(entry):
         ({"defense": "shared"}, 6),
         ({"defense": "free"}, 5),
         ({"defense": "warm"}, 5),
+        ({"defense": "alternating", "norm": "l2", "eps": 1.5}, 5),
         ({"defense": "none", "optimizer": "adam"}, 7),
         ({"defense": "none", "momentum": 0.0}, 7),
         ({"defense": "fixed-pool", "pool_size": 2, "pool_epochs": 2, "pool_passes": 1}, 5),
