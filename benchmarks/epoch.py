@@ -85,7 +85,7 @@ class Pictures(Dataset):
         return len(self.images)
 
     def __getitem__(self, index):
-        return self.transform(Image.fromarray(self.images[index])), self.labels[index]
+        return self.transform(Image.fromarray(self.images[index].squeeze())), self.labels[index]
 
 
 def stock_epochs(archive, spec, epochs, device):

@@ -34,8 +34,9 @@ def registered(monkeypatch):
 
 
 def test_the_trainer_and_the_sweep_take_it_with_its_own_defaults(registered, watch):
-    split = TensorSplit(torch.full((8, 1, 8, 8), 102, dtype=torch.uint8), torch.arange(8) % 2)
-    data, model = Splits("grey", split, split, ("a", "b")), nn.Conv2d(1, 2, 8)
+    images, labels = torch.randint(50, 200, (16, 1, 8, 8), dtype=torch.uint8), torch.arange(8) % 2
+    splits = (TensorSplit(half, labels) for half in images.chunk(2))
+    data, model = Splits("random", *splits, ("a", "b")), nn.Conv2d(1, 2, 8)
     seen = watch(model)
     entry = sat_ext.train(model, data, Settings("noise", epochs=1, batch_size=8))
     assert (entry["settings"]["eps"], entry["settings"]["sigma"]) == (8 / 255, 0.5)
