@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sat_ext.attacks.method import Method
+from sat_ext.attacks.method import Method, as_method
 from sat_ext.attacks.perturbation import Perturbation
 from sat_ext.attacks.universal import universal_attack
 from sat_ext.data import Split, Splits
@@ -29,7 +29,7 @@ from sat_ext.files import write_file
 from sat_ext.records import results
 from sat_ext.records.results import Entry
 from sat_ext.records.tensors import checksum
-from sat_ext.registry import METHODS, NORMS
+from sat_ext.registry import NORMS
 from sat_ext.runtime import ranks
 from sat_ext.runtime.model import infer
 from sat_ext.runtime.pixels import PixelSpace
@@ -67,10 +67,9 @@ class Plan:
 
     def identity(self, data: Splits) -> dict[str, Any]:
         """All that decides a search, in the terms in which results store it."""
-        method = METHODS.find(self.method)() if isinstance(self.method, str) else self.method
+        method = as_method(self.method, self.budget)
         facts = vars(self) | asdict(method) | {"method": method.name}
         del facts["names"], facts["allow_chance"]
-        facts["budget"] = self.budget or method.budget
         facts["perturbation"] = self.perturbation and self.perturbation.delta
         named = {
             f"attack {k}": checksum([v]) if torch.is_tensor(v) else v for k, v in facts.items()
@@ -174,7 +173,7 @@ class _Assessment:
             notes.append(f"Left out {self.left_out:,} test images that it had been fitted on.")
         nothing = replace(perturbation, delta=perturbation.delta * 0)
         aim = [t for t in (perturbation.target, perturbation.threat.mask) if t is not None]
-        asked = plan.method if isinstance(plan.method, str) else plan.method.name
+        asked = as_method(plan.method).name
         attack = results.Attack(
             name=perturbation.method if plan.perturbation else plan.names.get("name") or asked,
             method=perturbation.method,

@@ -1,6 +1,7 @@
 """Keeping the images that a model has learnt from out of its test split."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from sat_ext.data import DataNotice, DataOptions, Split, Splits, TensorSplit, among, load_data
 from sat_ext.data.splits import decode_all
 from sat_ext.records.provenance import Provenance
+from sat_ext.records.record import within
 from sat_ext.records.results import unusual
 
 _OF_DATA = [option.name for option in fields(DataOptions) if option.metadata["of_data"]]
@@ -26,9 +28,11 @@ def load_unseen(
     """Load data as a model's training did, unless `options` differ, with an unseen test split."""
     given = {name: value for name, value in options.items() if value is not None}
     recorded = provenance.options if provenance and inherit else {}
-    data = load_data(spec, **recorded | given)
-    if taken := [f"{key} {value}" for key, value in unusual(recorded).items() if key not in given]:
-        data = _noting(data, f"took {', '.join(taken)} from the model's training")
+    taken = ", ".join(f"{k} {v}" for k, v in unusual(recorded).items() if k not in given)
+    notice = f"took {taken} from the model's training, which --no-inherit turns off"
+    with within(notice) if taken else nullcontext():
+        data = load_data(spec, **recorded | given)
+    data = _noting(data, notice) if taken else data
     return unseen(data, provenance)
 
 
@@ -85,7 +89,8 @@ class _Joined(Split):
     def content_digests(self) -> Tensor:
         return torch.cat([part.content_digests() for part in self._parts])[self._rows]
 
-    def subset(self, indices: Tensor) -> Split:
+    def subset(self, indices: Tensor) -> Any:
+        """In memory if both parts are, since a loader is faster so."""
         chosen = _Joined(self._parts, self._rows[indices])
         if not all(isinstance(part, TensorSplit) for part in self._parts):
             return chosen

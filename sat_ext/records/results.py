@@ -140,6 +140,10 @@ class Entry(Record):
         """This training's entry, with the results of attacking its model."""
         return Entry.parse(self.to_json() | measurement.to_json())
 
+    def unmeasured(self) -> "Entry":
+        kept = self.model_dump(exclude_unset=True, exclude={"rate", "attack", "ladder", "pgd"})
+        return Entry.parse(kept | {"eps_uni": None})
+
     def radius(self, words: bool = False) -> str:
         """The radius that its attack arrived at, with the doubts about it."""
         assert self.attack is not None

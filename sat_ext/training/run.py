@@ -76,6 +76,7 @@ def train(
         raise ValueError(f"{data.name} has no labels to train on")
     model = unwrap(model) if device is None else unwrap(model).to(device)
     device = next(model.parameters(), torch.empty(0)).device
+    measuring = plan.identity(data) if plan else {}  # A mistake in it shows before the training.
     provenance = getattr(model, "provenance", None)
     data = unseen(data, provenance)
     trained = description is not None and _has_learnt(description)
@@ -115,10 +116,7 @@ def train(
         del step, loader  # Scoring may need their memory.
         if folder:
             save(folder.path)
-        measuring = plan.identity(data) if plan else {}
-        if entry := _finished_entry(folder, measuring):
-            return entry.to_json()
-        entry = Entry.parse(
+        entry = _finished_entry(folder, measuring) or Entry.parse(
             {
                 "name": name or (folder.path.resolve().name if folder else settings.defense),
                 "id": model_id(whole),
@@ -131,11 +129,12 @@ def train(
                 "execution": execution,
             }
         )
-        record(entry)
-        if plan is not None:
+        if entry.attack is None:
+            record(entry)
+        if entry.attack is None and plan is not None:
             path = folder.path if folder else None
             found = assess(model, data, plan, out=path, progress=attacking)
-            record(entry := entry.measured(found).but(id=entry.id), identity=measuring)
+            record(entry := entry.measured(found).but(id=model_id(whole)), identity=measuring)
     return entry.to_json()
 
 
@@ -154,14 +153,14 @@ def _learning(data: Splits, before: Provenance) -> tuple[Splits, Provenance]:
 
 
 def _finished_entry(folder: RunFolder | None, measuring: dict[str, Any]) -> Entry | None:
-    """What an earlier call of this very run has measured, unless it measured in another way."""
+    """The entry of an earlier call of this very run, less any attack that was planned otherwise."""
     entry = None
     if folder and ranks.rank() == 0 and (folder.path / RESULTS_FILE).exists():
         run = Run.load(folder.path)
-        if not difference(run.identity, measuring):
-            (entry,) = run.models
-        elif run.models[0].attack:
+        (entry,) = run.models
+        if entry.attack and difference(run.identity, measuring):
             _set_aside(folder.path)
+            entry = entry.unmeasured()
     return ranks.first_rank_value(entry)
 
 
