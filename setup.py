@@ -17,7 +17,8 @@ FLAGS = [
     *shlex.split(os.environ.get("CXXFLAGS", "")),
 ]
 NVCC_FLAGS = [
-    *["-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden"],
+    "-O1",  # It only affects the host's choice of a kernel: device code is always optimised.
+    *["--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden"],
     "-Xfatbin=-compress-all",
 ]
 

@@ -24,10 +24,10 @@ def _describe() -> None:
     import torch
 
     from sat_ext import ops
-    from sat_ext.accelerator import has_fast_bfloat16
+    from sat_ext.accelerator.selection import fast_dtype
 
     def precision(device: torch.device) -> str:
-        return "bf16" if has_fast_bfloat16(device) else "fp32"
+        return str(fast_dtype(device)).removeprefix("torch.")
 
     build, cpu = ops.build_info(), torch.device("cpu")
     cuda = f"built with CUDA {build.cuda_version} for {build.cuda_architectures}"
