@@ -144,9 +144,18 @@ class _Tracer(fx.Tracer):
             raise TypeError("it uses no_grad or a custom autograd function")
         if node.op == "call_method" and node.target in _EXPORTS:
             raise TypeError("it hands a tensor to code outside torch")
-        return (
-            _Images(node, self, self._example) if node.op == "placeholder" else _Proxy(node, self)
-        )
+        return _Images(node, self, self._example) if self._is_images(node) else _Proxy(node, self)
+
+    def _is_images(self, node: Any) -> bool:
+        """Whether it is the input, or the input normalised by one value a channel or for all."""
+        if node.target not in (operator.sub, operator.truediv):
+            return node.op == "placeholder"
+        images, other = node.args
+        if not isinstance(images, fx.Node) or getattr(other, "op", None) != "get_attr":
+            return False
+        rank, channels = self._example.ndim, self._example.shape[1]
+        shape = vars(self.root)[other.target].shape
+        return len(shape) == rank and shape[1] in (1, channels) and self._is_images(images)
 
     def _call_layer(self, name: str, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if type(layer) in _NO_OPS and not layer.training and args:
