@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from sat_ext.models import SmallCNN, describe_model, load_model, save_model
-from sat_ext.models.checkpoints import unwrap
+from sat_ext.models.checkpoints import strip_wrappers
 
 X = torch.rand(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
 
@@ -39,7 +39,7 @@ def test_checkpoints_as_people_save_them(tmp_path, pack):
 @pytest.mark.parametrize("name", ["submodule.weight", "module.weight", "a.module.weight"])
 def test_a_layer_keeps_a_name_that_looks_like_a_wrapper(name):
     for prefix in ("", "module."):
-        assert unwrap({prefix + name: 1}, [name]) == {name: 1}
+        assert strip_wrappers({prefix + name: 1}, [name]) == {name: 1}
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,14 @@ def test_a_full_disk_keeps_the_saved_model(tmp_path, monkeypatch):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
 
 
+def test_a_damaged_model_is_refused(tmp_path):
+    path = save_model(tmp_path, *load_model("small-cnn"))
+    path.write_bytes(path.read_bytes()[:-4000] + bytes(4000))
+    with pytest.raises(ValueError, match="damaged"):
+        load_model(tmp_path)
+
+
 def test_a_newer_format_is_refused(tmp_path):
-    save_file({}, tmp_path / "model.safetensors", {"sat_ext": json.dumps({"format_version": 2})})
-    with pytest.raises(ValueError, match="format version 2"):
+    save_file({}, tmp_path / "model.safetensors", {"sat_ext": json.dumps({"format_version": 3})})
+    with pytest.raises(ValueError, match="format version 3"):
         load_model(tmp_path)

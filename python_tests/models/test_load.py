@@ -2,10 +2,9 @@ import sys
 
 import pytest
 import torch
-from torchvision import models
 
-from sat_ext.data.classes import imagenet_classes
-from sat_ext.models import describe_model, load_model, save_model
+from sat_ext.data import DataNotice
+from sat_ext.models import load_model, save_model
 
 X = torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 
@@ -24,6 +23,21 @@ class Net(nn.Module):
 def plain(num_classes):
     return nn.Sequential(nn.Conv2d(3, num_classes, 1))
 
+class Auxiliary(Net):
+    def __init__(self):
+        super().__init__()
+        self.aux = nn.Linear(6, 4)
+
+    def forward(self, x):
+        return {"out": super().forward(x), "aux": self.aux(self.stem(x).mean((2, 3)))}
+
+def dense():
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 5 * 5, 4))
+
+def library():
+    from torchvision.models import squeezenet1_1
+    return squeezenet1_1(num_classes=4)
+
 def nothing():
     pass
 """
@@ -36,52 +50,6 @@ def factories(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
     sys.modules.pop("my_nets", None)
-
-
-@pytest.fixture
-def published(monkeypatch):
-    """Stands in for the download of torchvision's weights."""
-
-    def published(network):
-        def download(self, *, check_hash, weights_only):
-            assert weights_only
-            return network.state_dict()
-
-        monkeypatch.setattr(models.WeightsEnum, "get_state_dict", download)
-        return network.eval()
-
-    return published
-
-
-def test_a_torchvision_model_brings_its_normalisation_size_and_classes(published):
-    network = published(models.shufflenet_v2_x0_5())
-    model, description = load_model("torchvision/shufflenet_v2_x0_5")
-    normalised = models.ShuffleNet_V2_X0_5_Weights.DEFAULT.transforms(crop_size=64, resize_size=64)
-    torch.testing.assert_close(model(X), network(normalised(X)))
-    assert (description.size, description.labels) == ((224, 224), imagenet_classes())
-    assert describe_model("torchvision/inception_v3").size == (299, 299)
-    with pytest.raises(ValueError, match="3 channels, not 1"):
-        load_model("torchvision/shufflenet_v2_x0_5", channels=1)
-
-
-def test_a_segmentation_model_gets_both_its_heads_afresh(published):
-    network = published(models.segmentation.lraspp_mobilenet_v3_large(weights_backbone=None))
-    model, description = load_model("torchvision/lraspp_mobilenet_v3_large", classes=3)
-    assert model(X)["out"].shape == (2, 3, 64, 64)
-    torch.testing.assert_close(model.network.backbone.state_dict(), network.backbone.state_dict())
-    assert not description.trained
-
-
-def test_a_timm_model_brings_its_config_and_is_rebuilt_from_a_folder(tmp_path):
-    timm = pytest.importorskip("timm")
-    network = timm.create_model("test_resnet", num_classes=5).eval()
-    torch.save(network.state_dict(), tmp_path / "weights.pt")
-    model, description = load_model("timm/test_resnet.r160_in1k", tmp_path / "weights.pt")
-    assert (description.size, description.labels) == ((160, 160), 5)
-    save_model(tmp_path, model, description)
-    torch.testing.assert_close(load_model(tmp_path)[0](X), network((X - 0.5) / 0.5))
-    with pytest.raises(ValueError, match=r"did you mean resnet18\.a1_in1k"):
-        load_model("timm/resnet18.a1_in1j")
 
 
 @pytest.mark.parametrize(
@@ -123,6 +91,26 @@ def test_a_factory_takes_pixels_and_its_head_is_the_last_layer_to_run():
 
 
 @pytest.mark.usefixtures("factories")
+def test_a_factorys_head_is_found_without_a_size():
+    assert load_model("my_nets:Net")[1].classes == load_model("my_nets:dense")[1].classes == 4
+    assert load_model("my_nets:Net", classes=9)[0](X).shape == (2, 9)
+
+
+@pytest.mark.usefixtures("factories")
+def test_a_librarys_network_is_scored_once_its_normalisation_is_known(tmp_path):
+    model, description = load_model("my_nets:library", mean=[0.5], std=[0.25])
+    assert torch.equal(model(X), model.network((X - 0.5) / 0.25))
+    save_model(tmp_path / "run", model, description)
+    assert torch.equal(load_model("my_nets:library", "run")[0](X), model(X))
+
+
+def test_a_head_without_names_is_not_given_the_datas_in_silence(tmp_path):
+    save_model(tmp_path, *load_model("small-cnn", classes=2))
+    with pytest.warns(DataNotice, match="keeping their head.*'cat' to 'dog'"):
+        load_model(tmp_path, classes=["cat", "dog"])
+
+
+@pytest.mark.usefixtures("factories")
 def test_a_folder_runs_a_factory_only_if_the_user_names_it(tmp_path):
     model, description = load_model("my_nets:Net", classes=9, size=(8, 8), std=[0.5])
     save_model(tmp_path / "run", model, description)
@@ -143,6 +131,10 @@ def test_a_folder_runs_a_factory_only_if_the_user_names_it(tmp_path):
         ("resnet20:4", {"std": (0.0,)}, "std positive"),
         ("resnet20:4", {"weights": "absent.pt"}, "absent.pt: no such file"),
         ("torchvision/resnet_18", {}, "did you mean resnet18"),
+        ("torchvision/resnet18.V9", {}, "are IMAGENET1K_V1, DEFAULT"),
+        ("my_nets:Auxiliary", {"classes": 3}, "has 4 classes, not 3, and its head cannot be found"),
+        ("my_nets:dense", {"classes": 3}, "needs a size"),
+        ("my_nets:library", {}, "torchvision, which does not normalise"),
         ("my_nets:absent", {}, "no attribute 'absent'"),
         ("my_nets:nothing", {}, "returned NoneType"),
         ("my_nets:plain", {}, "needs num_classes"),

@@ -28,7 +28,9 @@ def train(
 
     plan = Plan(norm=settings.norm, budget=budget, seed=settings.seed, fast=settings.fast)
     with on_device(device) as where:
-        network, description, splits = load_for_training(**inputs.keywords(), seed=settings.seed)
+        network, description, splits = load_for_training(
+            **inputs.keywords(), seed=settings.seed, resuming=out
+        )
         say_understood(splits, network, description.spec, where)
         with Display() as display:
             entry = run.train(

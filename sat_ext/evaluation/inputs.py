@@ -41,7 +41,7 @@ def load_for_attack(
     )
     if not about.trained:
         raise ValueError(f"{model} is untrained: give its weights, or a trained run's folder")
-    wanted: Any = {"classes": about.labels, "size": about.size, "channels": about.channels}
+    wanted: Any = {"classes": about.labels} | about.input_options(options.pop("size", None))
     given = {name: value for name, value in options.items() if value is not None}
     splits = load_unseen(data, network.provenance, **wanted | given)
     return network, splits, read_plan(splits, perturbation=saved, allow_chance=False, **planned)

@@ -1,5 +1,6 @@
 """The paper's networks, and loading and saving a user's model."""
 
+from sat_ext.models.catalog import is_published
 from sat_ext.models.checkpoints import MODEL_FILE, save_model
 from sat_ext.models.load import describe_model, load_model, provenance_of
 from sat_ext.models.model import Description, Model, Normalize
@@ -15,6 +16,7 @@ __all__ = [
     "SmallCNN",
     "SmallFCN",
     "describe_model",
+    "is_published",
     "load_model",
     "provenance_of",
     "save_model",

@@ -1,6 +1,5 @@
 """Weights on disk. Nothing in a file is ever run."""
 
-import json
 import os
 import pickle
 from collections.abc import Collection, Mapping
@@ -9,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from sat_ext.files import write_file
+from sat_ext.models.architecture import State, first_line
 from sat_ext.models.model import Description
 from sat_ext.records.provenance import Provenance
+from sat_ext.records.tensors import TensorFormat
 
-FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
 
-State = dict[str, Tensor]
-
+# Version 1 knew no preprocessing, so its models were trained on the plain crop of `load_data`.
+_FORMAT = TensorFormat(
+    "model", [lambda facts: {"model": {"preprocess": None} | facts["model"]}], one_entry=True
+)
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
 _WRAPPERS = ("module.", "model.")
 
@@ -30,22 +32,12 @@ def save_model(folder: str | os.PathLike[str], model: nn.Module, description: De
     The model may since have been compiled or wrapped in DDP. The file has the network's own keys;
     its normalisation goes into the description.
     """
-    from safetensors.torch import save
-
     state, statistics = split_normalization(model.state_dict())
     if not statistics:
         raise TypeError("save_model needs a Model: a network behind its Normalize")
-    # Copies, because safetensors takes neither channels-last nor tied tensors.
-    tensors = {
-        key: value.to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
-        for key, value in state.items()
-    }
-    described = replace(description, trained=True).to_json()
-    # One entry, because safetensors writes several in a random order.
-    metadata = {"sat_ext": json.dumps({"format_version": FORMAT_VERSION, "model": described})}
     path = Path(folder) / MODEL_FILE
     (getattr(getattr(model, "module", model), "provenance", None) or Provenance()).save_beside(path)
-    write_file(path, save(tensors, metadata))
+    _FORMAT.write(path, state, {"model": replace(description, trained=True).to_json()})
     return path
 
 
@@ -60,23 +52,12 @@ def weights_file(path: str | os.PathLike[str]) -> Path:
 
 def read_description(path: Path) -> Description | None:
     """The description that `save_model` left in a file; None for weights from elsewhere."""
-    from safetensors import SafetensorError, safe_open
-
     if path.suffix != ".safetensors":
         return None
     try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-        if "sat_ext" not in metadata:
-            return None
-        stored = json.loads(metadata["sat_ext"])
-        if stored["format_version"] != FORMAT_VERSION:
-            raise ValueError(
-                f"it has format version {stored['format_version']}, "
-                f"and this sat_ext reads version {FORMAT_VERSION}"
-            )
-        return Description.from_json(stored["model"])
-    except (SafetensorError, ValueError, KeyError, TypeError) as error:
+        facts = _FORMAT.read_facts(path)
+        return None if facts is None else Description.from_json(facts["model"])
+    except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path}: not a readable model file: {error}") from error
 
 
@@ -84,9 +65,9 @@ def read_state(path: Path) -> State:
     """The state dict in a safetensors or `torch.save` file, out of its usual containers."""
     state: Any
     try:
-        if path.suffix == ".safetensors":
-            from safetensors.torch import load_file
-
+        if read_description(path):
+            state, _ = _FORMAT.read(path)
+        elif path.suffix == ".safetensors":
             state = load_file(path)
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
@@ -96,8 +77,7 @@ def read_state(path: Path) -> State:
             "save model.state_dict() instead"
         ) from error
     except Exception as error:  # A damaged file can raise nearly anything.
-        reason = str(error).partition("\n")[0] or type(error).__name__
-        raise ValueError(f"{path}: not a readable checkpoint: {reason}") from error
+        raise ValueError(f"{path}: not a readable checkpoint: {first_line(error)}") from error
     while isinstance(state, Mapping):
         inner = [state[key] for key in _CONTAINERS if isinstance(state.get(key), Mapping)]
         if not inner:
@@ -108,12 +88,12 @@ def read_state(path: Path) -> State:
         raise ValueError(f"{path}: found no state dict, only {found}")
     if spoilt := [key for key, value in state.items() if value.isnan().any()]:
         raise ValueError(f"{path}: {spoilt[0]} holds NaN")
-    return dict(state)
+    return state if isinstance(state, dict) else dict(state)  # A copy loses the modules' versions.
 
 
 def split_normalization(state: State) -> tuple[State, dict[str, tuple[float, ...]]]:
     """A `Model`'s state as its network's, and its mean and std. Any other state is left whole."""
-    inner = unwrap(state, ("normalize.mean", "normalize.std"))
+    inner = strip_wrappers(state, ("normalize.mean", "normalize.std"))
     outside = {key for key in inner if not key.startswith("network.")}
     if outside != {"normalize.mean", "normalize.std"}:
         return state, {}
@@ -121,7 +101,7 @@ def split_normalization(state: State) -> tuple[State, dict[str, tuple[float, ...
     return {key.removeprefix("network."): value for key, value in inner.items()}, statistics
 
 
-def unwrap(state: State, expected: Collection[str]) -> State:
+def strip_wrappers(state: State, expected: Collection[str]) -> State:
     """Drop what `torch.compile`, DDP and Lightning add to keys, until `expected` ones appear."""
     state = {
         ".".join(part for part in key.split(".") if part != "_orig_mod"): value

@@ -7,24 +7,26 @@ from pathlib import Path
 
 from torch import nn
 
-from sat_ext.data.classes import Classes, find_names, is_numbered
-from sat_ext.models.catalog import BUILT_IN, Source, find_source, is_factory, nearest
+from sat_ext.data.classes import Classes, is_numbered
+from sat_ext.data.preprocess import InputSize, Preprocess
+from sat_ext.models.architecture import OTHER_TASK, Architecture, State, first_line, nearest
+from sat_ext.models.catalog import BUILT_IN, find_architecture, is_factory
 from sat_ext.models.checkpoints import (
-    State,
+    MODEL_FILE,
     read_description,
     read_state,
     split_normalization,
-    unwrap,
     weights_file,
 )
 from sat_ext.models.model import Description, Model, Normalize
+from sat_ext.models.weights import load_weights
 from sat_ext.records.provenance import Provenance
 
 PathLike = str | os.PathLike[str]
 
 
 def describe_model(spec: PathLike, weights: PathLike | None = None) -> Description:
-    """What is known of a model without building or downloading it, such as its image size."""
+    """What is known of a model without its weights, such as its image size."""
     return _resolve(spec, weights)[1]
 
 
@@ -38,22 +40,25 @@ def load_model(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     output: int | str | None = None,
+    preprocess: Preprocess | None = None,
 ) -> tuple[Model, Description]:
     """Build a model on the CPU, in eval mode, and load its weights strictly.
 
     Args:
-        spec: A built-in `NAME[:WIDTH]`, `torchvision/NAME`, `timm/NAME`, `package.module:factory`
-            or a trained run's folder.
+        spec: A built-in `NAME[:WIDTH]`, `torchvision/NAME`, `timm/NAME`, `hf/NAME`,
+            `package.module:factory`, or the folder of a trained run or of `save_pretrained`.
         weights: A checkpoint or a run's folder, in place of the published weights.
         classes: The names or the number of the classes to train on. Where they are not the
             weights' own, the head is fresh and the description's `trained` is false.
         channels: The images' channels.
         size: The images' (height, width), for the description.
-        mean, std: The normalisation that the network expects, where its source does not say.
+        mean, std: The normalisation that the network expects, in place of its publisher's.
         output: The index or key of the logits, if the network returns several things.
+        preprocess: How the training images were brought to `size`: `data.options.preprocess`.
+            Without `classes` and `size`, the model's own is kept.
     """
-    source, known, path = _resolve(spec, weights)
-    state = None
+    architecture, known, path = _resolve(spec, weights)
+    state, statistics = None, None
     if path is not None:
         state, statistics = split_normalization(read_state(path))
         known = replace(known, **statistics)  # type: ignore[arg-type]
@@ -62,8 +67,13 @@ def load_model(
             f"{spec} takes images with {known.channels} channels, not {channels}: "
             f"load the data with channels={known.channels}"
         )
-    if path is None and source.pretrained is not None:
-        state = _download(source)
+    if known.classes == 0 and classes is None:
+        raise ValueError(f"{spec} has no head and returns features: train a head, or {OTHER_TASK}")
+    if path is None:
+        state = _published_state(architecture)
+    # Data that a caller has loaded for training, at a plain size, had no publisher's crop.
+    if preprocess is None and (classes is None or size is None or isinstance(size, InputSize)):
+        preprocess = known.preprocess
 
     wanted = replace(
         known,
@@ -72,15 +82,21 @@ def load_model(
         mean=known.mean if mean is None else tuple(mean),
         std=known.std if std is None else tuple(std),
         output=known.output if output is None else output,
+        preprocess=preprocess,
     )
     if classes is not None:
         wanted = _with_classes(wanted, classes)
-    network, built = source.build(wanted)
+    network, built = architecture.build(wanted)
     if state is not None:
         try:
-            network, built = _load(source, network, built, known, state, keep_head=classes is None)
+            network, built = load_weights(
+                architecture, network, built, known, state, keep_head=classes is None
+            )
         except ValueError as error:
             raise ValueError(f"{path or spec} does not fit {known.spec}: {error}") from error
+    said = mean is not None or std is not None or statistics or (path and read_description(path))
+    if is_factory(known.spec) and classes is None and not said:
+        _refuse_unnormalised(known.spec, network)
     if built.channels and not {len(built.mean), len(built.std)} <= {1, built.channels}:
         raise ValueError(f"mean and std must have one value each, or {built.channels}")
     model = Model(Normalize(built.mean, built.std), network, built.output).eval()
@@ -94,18 +110,25 @@ def provenance_of(spec: PathLike, weights: PathLike | None = None) -> Provenance
     return None if path is None else Provenance.load_beside(path)
 
 
-def _resolve(spec: PathLike, weights: PathLike | None) -> tuple[Source, Description, Path | None]:
+def _resolve(
+    spec: PathLike, weights: PathLike | None
+) -> tuple[Architecture, Description, Path | None]:
     """The architecture, what is known of the model, and the file of its weights."""
-    if isinstance(spec, str) and (source := find_source(spec)):
+    if isinstance(spec, str):
         path = None if weights is None else weights_file(weights)
         stored = read_description(path) if path else None
-        return source, replace(stored or source.description, spec=spec), path
+        if architecture := find_architecture(spec, stored):
+            return architecture, replace(stored or architecture.description, spec=spec), path
 
-    if not Path(spec).expanduser().exists():
+    folder = Path(spec).expanduser()
+    if not folder.exists():
         raise ValueError(
-            f"{spec}: not a run's folder, torchvision/NAME, timm/NAME, package.module:factory "
-            f"or one of {', '.join(BUILT_IN)}{nearest(str(spec), BUILT_IN)}"
+            f"{spec}: not a model's folder, torchvision/NAME, timm/NAME, hf/NAME, "
+            f"package.module:factory or one of {', '.join(BUILT_IN)}{nearest(str(spec), BUILT_IN)}"
         )
+    ours = (folder / MODEL_FILE).is_file() and read_description(folder / MODEL_FILE)
+    if (folder / "config.json").is_file() and not ours:
+        return _resolve(f"hf/{folder}", weights)
     if weights is not None:
         raise ValueError(f"{spec} has its own weights; to load others, name an architecture")
     path = weights_file(spec)
@@ -117,22 +140,33 @@ def _resolve(spec: PathLike, weights: PathLike | None) -> tuple[Source, Descript
             f"{path} needs the code of {stored.spec}, which is not run unasked: "
             f"if you trust it, name it as the model and give {spec} as the weights"
         )
-    if (source := find_source(stored.spec)) is None:
+    if (architecture := find_architecture(stored.spec, stored)) is None:
         raise ValueError(f"{path} is of an unknown model, {stored.spec!r}")
-    return source, stored, path
+    return architecture, stored, path
 
 
-def _download(source: Source) -> State:
-    assert source.pretrained is not None
+def _published_state(architecture: Architecture) -> State | None:
+    if architecture.published is None:
+        return None
     try:
-        return source.pretrained()
+        return architecture.published().state_dict()
     except Exception as error:  # Each hub's client has errors of its own.
-        reason = str(error).strip().partition("\n")[0]
-        raise OSError(f"{source.description.spec}: could not get its weights: {reason}") from error
+        spec = architecture.description.spec
+        raise OSError(f"{spec}: could not get its weights: {first_line(error)}") from error
+
+
+def _refuse_unnormalised(spec: str, network: nn.Module) -> None:
+    """These libraries' networks never normalise, and without it they only seem to be worse."""
+    library = type(network).__module__.partition(".")[0]
+    if library in ("torchvision", "timm", "transformers"):
+        raise ValueError(
+            f"{spec} returns a network of {library}, which does not normalise its images: give the "
+            "mean and std that it was trained with, or mean 0 and std 1 if there were none"
+        )
 
 
 def _stem_channels(known: Description, state: State | None) -> int | None:
-    """The channels that a built-in network's weights take: only its stem takes 1 or 3."""
+    """The channels that a built-in network's weights take, which are the fewest of any layer."""
     if state is None or is_factory(known.spec):
         return None
     return min((value.shape[1] for value in state.values() if value.ndim == 4), default=None)
@@ -146,51 +180,3 @@ def _with_classes(description: Description, classes: int | Sequence[str]) -> Des
         names = description.class_names if count == description.classes else None
         return replace(description, classes=count, class_names=names)
     return replace(description, classes=count, class_names=tuple(classes))
-
-
-def _load(
-    source: Source,
-    network: nn.Module,
-    built: Description,
-    known: Description,
-    state: State,
-    *,
-    keep_head: bool,
-) -> tuple[nn.Module, Description]:
-    """Load `state` strictly, except for a head that belongs to other classes."""
-    own = network.state_dict()
-    state = {k: v for k, v in unwrap(state, own).items() if not k.startswith(source.unused)}
-    # Checkpoints older than PyTorch 0.4.1 lack BatchNorm's counter, which nothing reads.
-    state = {k: v for k, v in own.items() if k.endswith("num_batches_tracked")} | state
-    misfits = [key for key in own if key not in state or state[key].shape != own[key].shape]
-    renamed = known.class_names is not None and built.class_names != known.class_names
-
-    head: list[str] = []
-    if (misfits or renamed) and built.classes:
-        # The head is whatever changes shape with the number of classes.
-        wider = source.build(replace(built, classes=built.classes + 1))[0].state_dict()
-        head = [key for key in own if wider[key].shape != own[key].shape]
-    headless = known.classes == 0  # As timm publishes self-supervised backbones.
-    if missing := [key for key in own if key not in state and not (headless and key in head)]:
-        raise ValueError(f"{len(missing)} tensors are missing, such as {missing[0]}")
-    if surplus := [key for key in state if key not in own]:
-        raise ValueError(f"{len(surplus)} tensors are left over, such as {surplus[0]}")
-    for key in misfits:
-        if key in state and (key not in head or state[key].shape[1:] != own[key].shape[1:]):
-            raise ValueError(f"{key} is {list(state[key].shape)}, not {list(own[key].shape)}")
-
-    trained = True
-    if head:
-        count = 0 if headless else len(state[head[0]])
-        rows = None
-        if count == known.classes and known.class_names and built.class_names:
-            rows = find_names(built.class_names, known.class_names)
-        if keep_head:
-            network, built = source.build(replace(built, classes=count, class_names=None))
-        elif rows and None not in rows:
-            state |= {key: state[key][rows] for key in head}  # type: ignore[index]
-        elif rows or count != built.classes:
-            state |= {key: own[key] for key in head}
-            trained = False
-    network.load_state_dict(state)
-    return network, replace(built, trained=trained)

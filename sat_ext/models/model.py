@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sat_ext.data.preprocess import Preprocess, as_size
 from sat_ext.records.provenance import Provenance
 
 
@@ -22,11 +23,32 @@ class Description:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     size: tuple[int, int] | None = None
-    """(height, width) of the images that it was trained on."""
+    """The (height, width) of the images that it was trained on."""
     trained: bool = False
     """False if the network or its head is freshly initialised, so that scores mean nothing."""
     output: int | str | None = None
     """The index or key of the logits, if the network returns several things."""
+    preprocess: Preprocess | None = None
+    """How images are brought to `size`; None leaves that to `load_data`."""
+    config: str | None = field(default=None, repr=False)
+    """The JSON from which a Hugging Face network is built."""
+
+    def __post_init__(self) -> None:
+        size = self.size and as_size(self.size)
+        if self.preprocess and (fixed := self.preprocess.size):
+            if size in (None, fixed):
+                size = fixed  # This tuple also tells `load_data` the preprocessing.
+            else:
+                object.__setattr__(self, "preprocess", None)
+        object.__setattr__(self, "size", size)
+
+    def input_options(self, size: int | Sequence[int] | None = None) -> dict[str, Any]:
+        """The arguments of `load_data` that give images as this model takes them.
+
+        A `size` that is not the model's own takes the place of its resizing and cropping.
+        """
+        fitted = replace(self, size=as_size(size)) if size else self
+        return {"size": fitted.size, "channels": fitted.channels, "preprocess": fitted.preprocess}
 
     @property
     def labels(self) -> tuple[str, ...] | int | None:
@@ -34,11 +56,13 @@ class Description:
         return self.class_names or self.classes
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"size": self.size and tuple(self.size)}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Description":
         tuples: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+        if tuples.get("preprocess"):
+            tuples["preprocess"] = Preprocess(**tuples["preprocess"])
         return cls(**tuples)
 
 

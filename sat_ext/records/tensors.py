@@ -54,6 +54,18 @@ class TensorFormat:
         except (ValueError, KeyError) as error:
             raise ValueError(f"{path}: {error}") from error
 
+    def read_facts(self, path: str | os.PathLike[str]) -> Json | None:
+        """The facts alone, which is quick. None if sat_ext did not write the file."""
+        try:
+            with safe_open(os.fspath(path), self.library) as file:
+                metadata = file.metadata() or {}
+        except SafetensorError as error:
+            raise ValueError(f"it is damaged or is no safetensors file: {error}") from error
+        if "sat_ext" not in metadata and not metadata.get("format", "").startswith("sat_ext."):
+            return None
+        version, facts = self._header(metadata)
+        return upgraded(facts, version, self.migrations)
+
     def _header(self, metadata: dict[str, str]) -> tuple[int, Json]:
         if self.one_entry and "sat_ext" in metadata:
             facts = json.loads(metadata["sat_ext"])

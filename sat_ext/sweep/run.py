@@ -45,7 +45,9 @@ class Sweep:
         self.recipe, self.out, self.device = recipe, Path(out), torch.device(device)
         require_ours(self.out, "sweep")
         seed = recipe.pretrain.seed if recipe.pretrain else 0
-        self.start, self._about, self.data = load_for_training(**recipe.inputs, seed=seed)
+        self.start, self._about, self.data = load_for_training(
+            **recipe.inputs, seed=seed, resuming=out
+        )
         if not (recipe.pretrain or self._about.trained):
             raise ValueError(
                 f"{recipe.inputs['model']} is not trained for these classes: "

@@ -1,7 +1,8 @@
 """A run's folder: whose it is, and the checkpoint from which the run goes on."""
 
+import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,9 +41,22 @@ def identify(model: nn.Module, data: Splits, settings: Settings) -> dict[str, An
     """What two calls have in common if they are the same run."""
     return asdict(settings) | {
         "initial weights": checksum(model.state_dict().values()),
-        "training data": [len(data.train), checksum(_contents(data.train))],
-        "test data": [len(data.test), checksum(_contents(data.test))],
+        "training data": fingerprint(data.train),
+        "test data": fingerprint(data.test),
     }
+
+
+def fingerprint(split: Split) -> list[int]:
+    return [len(split), checksum(_contents(split))]
+
+
+def data_begun_with(folder: str | os.PathLike[str]) -> list[Any]:
+    """The fingerprints of the training splits of the run in a folder, or of a sweep's runs."""
+    found = []
+    for path in (*Path(folder).glob(CHECKPOINT_FILE), *Path(folder).glob(f"*/{CHECKPOINT_FILE}")):
+        with suppress(ValueError):  # Damage is reported when the run is opened.
+            found += [facts["run"]["training data"]] if (facts := _FORMAT.read_facts(path)) else []
+    return ranks.first_rank_value(found)
 
 
 def _contents(split: Split) -> Iterable[Tensor]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from sat_ext.data import Splits
 from sat_ext.evaluation.unseen import load_unseen
 from sat_ext.models import Description, Model, describe_model, load_model, provenance_of
+from sat_ext.training.checkpoint import data_begun_with, fingerprint
 
 PathLike = str | os.PathLike[str]
 
@@ -23,19 +25,23 @@ def load_for_training(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     output: int | str | None = None,
+    resuming: PathLike | None = None,
     **data_options: Any,
 ) -> tuple[Model, Description, Splits]:
     """The data at the model's image size and channels, and the model with the data's classes.
 
     Fresh weights are drawn from `seed`, so that a restarted run finds the same ones. Stored weights
-    bring the data options of their training, unless `inherit` is false. The other arguments are
-    those of `load_data` and `load_model`.
+    bring the data options of their training, unless `inherit` is false. `resuming` is the folder
+    of a run or a sweep that may have begun. The rest are arguments of `load_data` and `load_model`.
     """
-    known = describe_model(model, weights)
-    data_options.setdefault("channels", known.channels)
-    splits = load_unseen(
-        data, provenance_of(model, weights), size=size or known.size, **data_options
-    )
+    known, provenance = describe_model(model, weights), provenance_of(model, weights)
+    options = known.input_options(size) | data_options
+    splits = load_unseen(data, provenance, **options)
+    begun_with = data_begun_with(resuming) if resuming and options["preprocess"] else []
+    if begun_with and fingerprint(splits.train) not in begun_with:
+        # Release 0.1.0 knew no preprocessing, and a run must end on the pixels that it began with.
+        plain = replace(known, preprocess=None).input_options(size) | data_options
+        splits = load_unseen(data, provenance, **plain)
     if not splits.labelled:
         raise ValueError(f"{data} has no labels to train on")
     channels, height, width = splits.shape
@@ -50,5 +56,6 @@ def load_for_training(
             mean=mean,
             std=std,
             output=output,
+            preprocess=splits.options.preprocess,
         )
     return network, description, splits

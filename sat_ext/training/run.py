@@ -19,7 +19,7 @@ from sat_ext.evaluation.outputs import model_id, run_of
 from sat_ext.evaluation.robustness import Trial
 from sat_ext.evaluation.scoring import evaluate
 from sat_ext.evaluation.unseen import reading_of, unseen
-from sat_ext.models import Description, Model, Normalize, save_model
+from sat_ext.models import Description, Model, Normalize, is_published, save_model
 from sat_ext.records.provenance import Provenance
 from sat_ext.records.record import difference
 from sat_ext.records.results import RESULTS_FILE, Entry, Run
@@ -215,7 +215,7 @@ def _training(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 def _has_learnt(description: Description) -> bool:
     """Published weights are worth keeping even under a fresh head."""
-    return description.trained or description.spec.startswith(("torchvision/", "timm/"))
+    return description.trained or is_published(description.spec)
 
 
 def _described(
@@ -231,7 +231,7 @@ def _described(
         channels, height, width = data.shape
         names = data.class_names
         description = Description(spec, len(names), names, channels, mean, std, (height, width))
-    return model, description
+    return model, replace(description, size=data.shape[1:], preprocess=data.options.preprocess)
 
 
 def _score(model: nn.Module, split: Split) -> dict[str, Any]:
