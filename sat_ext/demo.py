@@ -36,7 +36,7 @@ def classification() -> Demo:
         "adversarial": replace(hardened, defense="adversarial", eps=16 / 255),
         "shared": replace(hardened, defense="shared", eps=36 / 255, sharedness=64),
     }
-    return Demo(fashion_sample(), "small-cnn", defenses, Plan(budget=5000))
+    return Demo(fashion_sample(), "small-cnn", defenses, Plan())
 
 
 def segmentation() -> Demo:
@@ -49,7 +49,7 @@ def segmentation() -> Demo:
         "adversarial": replace(hardened, defense="adversarial", eps=8 / 255),
         "shared": replace(hardened, defense="shared", eps=20 / 255, sharedness=16),
     }
-    plan = Plan(target=data.train[0][1], rate=0.9, budget=1500, test_images=50)
+    plan = Plan(target=data.train[0][1], rate=0.9, test_images=50)
     return Demo(data, "small-fcn", defenses, plan)
 
 

@@ -8,7 +8,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from sat_ext import evaluate, universal_attack
 from sat_ext.attacks import problem
-from sat_ext.attacks.pgd import PgdSettings, Steps, _periodic
+from sat_ext.attacks.notes import CUT_SHORT
+from sat_ext.attacks.restarts import Restarts, Schedule, Style, _periodic
 from sat_ext.attacks.sga import Sga
 from sat_ext.attacks.spgd import Spgd
 from sat_ext.data import sources
@@ -105,7 +106,7 @@ def test_finds_the_best_perturbation_of_a_linear_model(device, method):
     uap = universal_attack(model.to(device), data, 0.09, method=method, budget=1000)
     best = 0.09 * model[1].weight[1].detach().sign()
     torch.testing.assert_close(uap.delta.flatten(), best)
-    assert uap.reliable and uap.method == method and 700 < uap.evaluations <= 1200
+    assert uap.notes == (CUT_SHORT,) and uap.method == method and 700 < uap.evaluations <= 1200
 
 
 def test_the_default_beats_the_paper_at_equal_cost():
@@ -153,8 +154,8 @@ def test_a_tile_ignores_the_gradient_outside_the_mask():
     data = torch.full((4, 1, 4, 4), 0.5), torch.zeros(4, dtype=torch.long)
     model = nn.Sequential(nn.Flatten(), linear)
     posed = problem.Problem(model, data, Linf(0.1, mask), Classification(), fast=False)
-    settings, ball = PgdSettings(posed.task.objective(), 4, tiles=(2,)), posed.ball
-    found = posed.climb(settings, ball, Steps(ball.radius[None]), ball.zeros())
+    start = Restarts.of([Style(tile=2)], posed.ball.zeros(), posed.ball.radius)
+    found = 0.1 * start.climb(posed, Schedule(2, 4, 1.0, 1.0), 0.75).directions
     assert torch.equal(found[0, 0], 0.1 * mask)
 
 

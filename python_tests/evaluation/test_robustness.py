@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,7 +7,6 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
 from sat_ext import evaluate, universal_robustness
-from sat_ext.attacks.portfolio import Portfolio
 from sat_ext.attacks.spgd import Spgd
 from sat_ext.evaluation import robustness, search
 
@@ -31,16 +32,22 @@ def test_ten_halvings_end_on_the_papers_grid(threshold, depth):
     assert len(tried) - (found == 1) == (10 if depth == 1 else 15)
 
 
-@given(st.floats(0.002, 0.9), st.integers(0, 8))
-def test_one_unlucky_run_does_not_mislead_the_search(threshold, unlucky):
-    found, _ = run(search.persistent, lambda radius, n: radius >= threshold and n != unlucky)
-    assert threshold <= found <= threshold * 1.03
+@given(st.floats(0.002, 0.9), st.floats(0.2, 5), st.sampled_from([0.5, 3, 1e4]))
+def test_the_scale_is_found_from_any_guess_however_steep_the_rate(threshold, guess, steepness):
+    rates = {}
+
+    def rate_at(radius):
+        rates[radius] = min(max(0.75 + steepness * math.log(radius / threshold), 0.1), 1)
+        return rates[radius]
+
+    search.crossing(rate_at, 0.75, min(threshold * guess, 1), 1.0)
+    assert threshold <= min(r for r, rate in rates.items() if rate >= 0.75) <= threshold * 1.02
 
 
-@pytest.mark.parametrize("method", ["portfolio", Spgd(steps=40)])
+@pytest.mark.parametrize("method", ["portfolio", Spgd(steps=40, budget=400)])
 def test_finds_the_exact_radius_of_a_linear_model(device, method):
     model, fit, test, distances = halfspace()
-    result = universal_robustness(model.to(device), fit, test, method=method, budget=400)
+    result = universal_robustness(model.to(device), fit, test, method=method)
     exact = distances.sort().values[299].item()
     assert exact <= result.eps <= exact * 1.02 and result.reliable and not result.notes
     assert result.scores == evaluate(model, test, result.perturbation)
@@ -48,24 +55,6 @@ def test_finds_the_exact_radius_of_a_linear_model(device, method):
     assert result.noise.error_rate < 0.5 and result.clean.error_rate == 0
     radii = [trial.eps for trial in result.curve]
     assert radii == sorted(set(radii)) and result.eps in radii
-
-
-def test_a_run_that_missed_the_good_optimum_does_not_hide_it_from_smaller_radii():
-    model, fit, test, distances = halfspace()
-    exact, best, missed = distances.sort().values[299].item(), model[1].weight[1].sign(), []
-
-    class Lucky(Portfolio):
-        """Finds it once, misses it at the next radius that would do, and else only copies it."""
-
-        def fit(self, problem, ball, hints):
-            eps = ball.radius
-            if eps.max() < exact:
-                return ball.zeros()
-            missed.append(len(missed) == 1)
-            found = len(missed) == 1 or (not missed[-1] and hints.starts.any())
-            return best.view_as(ball.zeros()) * eps * found
-
-    assert exact <= universal_robustness(model, fit, test, method=Lucky()).eps <= exact * 1.02
 
 
 def test_three_radii_at_once_find_the_same(monkeypatch):
@@ -79,7 +68,7 @@ def test_three_radii_at_once_find_the_same(monkeypatch):
 @pytest.mark.parametrize("after", [lambda z: z * 1e4, lambda z: (z * 30).softmax(1)])
 def test_the_scale_of_the_logits_is_no_defense(after):
     model, fit, test, distances = halfspace()
-    result = universal_robustness(Then(model, after), fit, test, budget=400)
+    result = universal_robustness(Then(model, after), fit, test)
     exact = distances.sort().values[299].item()
     assert exact <= result.eps <= exact * 1.03 and result.reliable
 

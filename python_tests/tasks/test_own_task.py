@@ -51,13 +51,13 @@ def test_it_is_attacked_and_scored(encoder, device, method):
         options = {"threat": L2(eps), "task": Drift(), "method": method, "budget": 2000}
         uap = universal_attack(encoder, images(device), **options)
         scores = evaluate(encoder, images(device), uap, task=Drift())
-        assert uap.reliable and (scores.success_rate, scores.fooling_rate) == (rate, rate)
+        assert (scores.success_rate, scores.fooling_rate) == (rate, rate)
     assert scores.accuracy is None and scores.images == 40 and 0.9 < scores.interval[0] < 1
 
 
 def test_its_radius_is_found(encoder, device):
     fit, test = images(device), images(device)
-    result = universal_robustness(encoder, fit, test, norm="l2", task=Drift(), budget=2000)
+    result = universal_robustness(encoder, fit, test, norm="l2", task=Drift())
     assert 0.25 <= result.eps <= 0.26 and result.reliable
 
 

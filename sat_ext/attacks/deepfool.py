@@ -81,6 +81,7 @@ class DeepFool(Method):
                 if recent > best_rate:
                     best, best_rate = delta.clone(), recent
                 if recent >= rate or spent:
+                    problem.cut_short |= recent < rate
                     break
         return best
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -11,13 +11,17 @@ from sat_ext.attacks.problem import Problem
 from sat_ext.registry import METHODS
 from sat_ext.threats import Ball
 
+MOST_GRADIENTS = 10**8
+
 
 @dataclass(frozen=True)
 class Hints:
     """What a search over radii can tell an attack."""
 
-    starts: Tensor | None = None
-    """Earlier results, scaled to this radius."""
+    start: Tensor | None = None
+    """What `minimise` found, scaled to this radius. A short run from it will do."""
+    state: Any = None
+    """Whatever else `minimise` returned."""
     goal: float | None = None
     """The success rate that is enough."""
 
@@ -29,8 +33,8 @@ class Method(ABC):
     name: ClassVar[str]
     scale_free: ClassVar[bool] = False
     """Whether it is indifferent to the scale of the logits."""
-    warm_starts: ClassVar[bool] = False
-    """Whether it builds on `Hints.starts`, so that a search gains by trying a radius again."""
+    finds_radius: ClassVar[bool] = False
+    """Whether it has a `minimise`. If not, a search halves the range of radii ten times."""
     many_radii: ClassVar[bool] = False
     """Whether it takes a ball of several radii, and fits a perturbation for each."""
     needs_classifier: ClassVar[bool] = False
@@ -39,7 +43,7 @@ class Method(ABC):
     """The settings that are whole numbers, and the least that each may be."""
 
     budget: int | None = None
-    """Input gradients for one radius, counting one for each image; None for the method's own."""
+    """The input gradients of one run, counting one for each image; None for the method's own."""
 
     def __post_init__(self) -> None:
         if isinstance(self.budget, float) and self.budget.is_integer():  # Such as 1e5.
@@ -48,6 +52,8 @@ class Method(ABC):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | np.integer) and value >= least):
                 raise ValueError(f"{name} must be a whole number of at least {least}, not {value}")
+        if self.budget is not None and self.budget > MOST_GRADIENTS:
+            raise ValueError(f"budget must be at most {MOST_GRADIENTS:,}, not {self.budget:,}")
 
     def check(self, problem: Problem) -> None:
         """Refuse a problem that this method cannot take."""
@@ -57,7 +63,14 @@ class Method(ABC):
 
     @abstractmethod
     def fit(self, problem: Problem, ball: Ball, hints: Hints) -> Tensor:
-        """A perturbation [1, C, ...] within `ball`."""
+        """A perturbation [1, C, ...] within `ball`.
+
+        A method that stops before it has done its usual work sets `problem.cut_short`.
+        """
+
+    def minimise(self, problem: Problem, goal: float) -> tuple[Tensor, float, Any]:
+        """A perturbation of radius 1, the radius at which it should meet `goal`, and any state."""
+        raise NotImplementedError
 
 
 def as_method(method: str | Method, budget: int | None = None) -> Method:

@@ -41,7 +41,7 @@ class Perturbation:
     scores: dict[str, Any] = field(default_factory=dict, repr=False)
     """On held-out data, if it has been scored."""
     reliable: bool = True
-    """False if the attack got no help from the model's gradients: a stronger one may exist."""
+    """False if the attack failed or was cut short, so that a much stronger one may exist."""
     notes: tuple[str, ...] = ()
     evaluations: int = 0
     """The input gradients spent on it, one an image."""
@@ -89,6 +89,11 @@ class Perturbation:
         self._require_shape(x)
         delta = self.space.to_tensor_units(self.delta.to(x.device, delta_dtype(x))[None])
         return self.threat.ball(self.space, x).apply(x, delta, max(len(x), 1))
+
+    def in_whole_levels(self) -> "Perturbation":
+        """What is left of it in images that are saved as 8-bit files."""
+        level = self.space.span / 255
+        return replace(self, delta=self.threat.rounded(self.delta, level) * level)
 
     def like_noise(self, seed: int = 0) -> "Perturbation":
         """The control for this one: random signs of the same size, within the same mask."""

@@ -1,19 +1,19 @@
 """The one loop behind every gradient attack: projected steps on one perturbation a heap."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from sat_ext import ops
 from sat_ext.accelerator import Accelerator, Network, Objective, Tensors
-from sat_ext.runtime.pixels import PixelSpace
 from sat_ext.tasks import Task
 from sat_ext.threats import Ball
+
+Nest = Callable[[Tensors], tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,6 @@ class PgdSettings:
     """The images are this many batches, end to end, and each step takes the next."""
     follows_sum: bool = False
     """Step along the running sum of the gradients, not along the latest."""
-    tiles: tuple[int, ...] = ()
-    """For each heap, the period at which its steps repeat across the image, or 0."""
     reduce: Callable[[Tensor], Tensor] | None = None
     """Adds the other ranks' share to the heaps' gradients."""
 
@@ -68,17 +66,16 @@ class Pgd:
         `labels` are the objective's arguments, with one row an image. If their `summary` from the
         task is given, they are checked against the model's output.
         """
-        if not all(isinstance(label, Tensor) for label in labels):
-            settings, labels = _flattened(settings, labels)
-        optional = (ball.scale, total, steps.decays)
-        tensors = [delta.new_empty(0) if tensor is None else tensor for tensor in optional]
+        blank, radius, scale = ball.split()
+        sums = [delta.new_empty(0) if part is None else part for part in (total, steps.decays)]
+        flat, nest = flattened(labels)
         delta, total, no_outputs = self.accelerator.run(
             _take_steps,
-            *(x, delta, ball.radius, steps.sizes, *tensors, *labels),
-            graph=settings.reduce is None and self.task.replayable,
+            *(x, delta, radius, scale, steps.sizes, *sums, *flat),
+            graph=settings.reduce is None and self.task.replayable and nest is tuple,
             settings=settings,
-            ball_type=type(ball),
-            space=ball.space,
+            ball=blank,
+            nest=nest,
         )
         self.gradients += len(steps.sizes) * len(x) // settings.batches
         if summary:
@@ -91,17 +88,21 @@ def moved(delta: Tensor, start: Tensor) -> Tensor:
     return ~torch.isclose(delta, start, rtol=1e-5, atol=0).flatten(1).all(1)
 
 
-def _flattened(settings: PgdSettings, labels: tuple[Any, ...]) -> tuple[PgdSettings, Tensors]:
-    """A target may be a model's whole output, such as a dict, where the loop wants tensors."""
+def flattened(labels: tuple[Any, ...]) -> tuple[Tensors, Nest]:
+    """The tensors in some labels, and what puts rows of them back together.
+
+    A target may be a model's whole output, such as a dict, where a loop can only take tensors.
+    """
+    if all(isinstance(label, Tensor) for label in labels):
+        return labels, tuple
     leaves, structure = tree_flatten(labels)
 
-    def objective(output: Any, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    def nest(tensors: Tensors) -> tuple[Any, ...]:
         given = iter(tensors)
         rows = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        return settings.objective(output, *tree_unflatten(rows, structure))
+        return tree_unflatten(rows, structure)
 
-    tensors = tuple(leaf for leaf in leaves if isinstance(leaf, Tensor))
-    return replace(settings, objective=objective), tensors
+    return tuple(leaf for leaf in leaves if isinstance(leaf, Tensor)), nest
 
 
 def _take_steps(
@@ -109,28 +110,28 @@ def _take_steps(
     x: Tensor,
     delta: Tensor,
     radius: Tensor,
-    sizes: Tensor,
     scale: Tensor,
+    sizes: Tensor,
     total: Tensor,
     decays: Tensor,
     *labels: Tensor,
     settings: PgdSettings,
-    ball_type: type[Ball],
-    space: PixelSpace,
+    ball: Ball,
+    nest: Nest,
 ) -> Tensors:
     """Also returns an output for no images, whose shape outlives a graph's capture."""
-    ball = ball_type(space, x[:1], radius, scale if len(scale) else None)
+    ball = ball.joined(x, radius, scale)
     delta, total, sharedness = delta.clone(), total.clone(), settings.sharedness
     shape: list[int] = []
 
     def objective(output: Any, *labels: Tensor) -> tuple[Tensor, Tensor]:
         shape[:] = output.shape[1:] if isinstance(output, Tensor) else ()
-        return settings.objective(output, *labels)
+        return settings.objective(output, *nest(labels))
 
     batches = list(zip(*(tensor.chunk(settings.batches) for tensor in (x, *labels)), strict=True))
     x_adv = torch.empty_like(batches[0][0], dtype=delta.dtype)
     ball.apply(batches[0][0], delta, sharedness, out=x_adv)
-    plain = not (len(decays) or any(settings.tiles) or settings.reduce)
+    plain = not (len(decays) or settings.reduce)
     # An image with a perturbation of its own and no gradient never moves again, so it need not be
     # run again. A GPU would have to wait to learn which, and the model as it is may be random.
     settles = plain and sharedness == settings.batches == 1 and x.is_cpu
@@ -151,22 +152,8 @@ def _take_steps(
         grad = ops.heap_sum(grad, sharedness // group, skip_nonfinite=True)
         if settings.reduce is not None:
             grad = settings.reduce(grad)
-        for heap, period in enumerate(settings.tiles):
-            if period:
-                # Where a mask lets nothing move, the gradient is not the tile's.
-                free = grad[heap] if ball.scale is None else grad[heap] * (ball.scale[0] > 0)
-                grad[heap] = _periodic(free, period)
         if len(decays):
             torch.addcmul(grad, total, decays[k], out=total)
         ball.step_(delta, total if settings.follows_sum else grad, size)
         ball.apply(upcoming, delta, sharedness, out=x_adv)
     return delta, total, delta.new_empty(0, *shape)
-
-
-def _periodic(grad: Tensor, period: int) -> Tensor:
-    """[C, H, W]: each element as the mean over all the tiles, at its place in a tile."""
-    channels, height, width = grad.shape
-    padded = F.pad(grad, (0, -width % period, 0, -height % period))
-    tiles = padded.reshape(channels, -1, period, padded.shape[2] // period, period)
-    mean = tiles.mean((1, 3), keepdim=True).expand_as(tiles)
-    return mean.reshape(padded.shape)[:, :height, :width]

@@ -53,6 +53,9 @@ class Problem:
         """A few fitting images."""
         self._few = sample[:8], None if y is None else y[:8]
         self.ball = threat.ball(space, sample)
+        self.largest = threat.largest(space, sample.shape[1:])
+        self.cut_short = False
+        """Whether an attack has stopped for lack of budget, and not because it was done."""
 
         self.task = task
         output = self.output(self.sample)
@@ -90,13 +93,10 @@ class Problem:
         """No perturbation, or a faint one if the loss may have no gradient at clean images."""
         return ball.zeros() if self.classes else self.noise(ball) / 16
 
-    def climb(
-        self, settings: PgdSettings, ball: Ball, steps: Steps, delta: Tensor, *options: Tensor
-    ) -> Tensor:
+    def climb(self, settings: PgdSettings, ball: Ball, steps: Steps, delta: Tensor) -> Tensor:
         """Take `steps`, each on a fresh batch of `settings.sharedness` images that all heaps see.
 
-        `options` are further arguments of the objective, with one value a heap. A batch too large
-        to hold at once is accumulated over several parts.
+        A batch too large to hold at once is accumulated over several parts.
         """
         heaps, elements = len(delta), delta[0].numel()
         batch = math.ceil(settings.sharedness / self.ranks.world)
@@ -112,9 +112,8 @@ class Problem:
             decays = None if steps.decays is None else steps.decays[first : first + block]
             repeated = partial(_for_each_heap, steps=len(sizes), heaps=heaps)
             x, y = tree_map_only(Tensor, repeated, self.batches.draw(len(sizes) * batch))
-            labels = (y, *(t.repeat_interleave(batch).repeat(len(sizes)) for t in options))
             own = self.on_all_ranks(replace(settings, batches=len(sizes)))
-            delta, summed = self.pgd(own, ball, Steps(sizes, decays), delta, x, labels, total)
+            delta, summed = self.pgd(own, ball, Steps(sizes, decays), delta, x, (y,), total)
             total = None if total is None else summed
         return delta
 
@@ -124,8 +123,9 @@ class Problem:
 
     def validate(self, deltas: Tensor) -> tuple[list[float], list[float]]:
         """Each candidate's smooth and exact success rate on the validation set."""
-        counts, (images, labels) = deltas.new_zeros(len(deltas), 3), self.batches.validation()
+        images, labels = self.batches.validation()
         with self.pgd.accelerator.ready(images) as network:
+            counts = deltas.new_zeros(len(deltas), 3)
             for rows, (row, delta) in product(_parts(images), zip(counts, deltas, strict=True)):
                 x, y = images[rows], rows_of(labels, rows)
                 output = network.output(self.ball.apply(x, delta[None], len(x)))
@@ -147,10 +147,9 @@ class Problem:
         objective = self.margin if scale_free else self.task.objective()
         labels = (y, ones, ones, -ones) if scale_free else (y,)
         # Not at the clean images, where a distance from the clean output has no gradient.
-        largest = self.threat.largest(self.space, x.shape[1:])
         generator = torch.Generator(x.device).manual_seed(0)
-        start = self.balls([largest / 255] * len(x)).noise(generator)
-        ball, spent = self.balls([largest]), self.pgd.gradients
+        start = self.balls([self.largest / 255] * len(x)).noise(generator)
+        ball, spent = self.balls([self.largest]), self.pgd.gradients
         steps = Steps(ball.radius[None] / 2)
         delta, _ = self.pgd(PgdSettings(objective, 1), ball, steps, start, x, labels)
         self.pgd.gradients = spent

@@ -36,10 +36,11 @@ class Sga(Method):
     cap: float | None = 9.0
 
     def fit(self, problem: Problem, ball: Ball, hints: Hints) -> Tensor:
-        budget, radius = self.budget, ball.radius
-        if budget is None:
-            own = radius.new_full((), problem.batches.source.count or _EPOCH_IMAGES)
-            budget = _EPOCHS * min(int(problem.ranks.sum(own)), _EPOCH_IMAGES) * self.passes
+        radius = ball.radius
+        own = radius.new_full((), problem.batches.source.count or _EPOCH_IMAGES)
+        usual = _EPOCHS * min(int(problem.ranks.sum(own)), _EPOCH_IMAGES) * self.passes
+        budget = self.budget or usual
+        problem.cut_short |= budget < usual / 2
         outer = min(self.outer_batch, budget // (self.passes * _FEWEST_OUTER_STEPS))
         batches = max(outer // self.inner_batch, 1)
         batch = math.ceil(self.inner_batch / problem.ranks.world)

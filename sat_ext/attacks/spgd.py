@@ -41,6 +41,7 @@ class Spgd(Method):
         count, radius = self.steps, ball.radius
         if self.budget is not None:
             count = min(count, self.budget)
+            problem.cut_short |= self.budget < self.steps * batch_size / 2
             batch_size = round(self.budget / count)
         shares = (self.gamma or gamma) ** torch.arange(count, dtype=torch.float64, device="cpu")
         shares = to_tensor(shares * (self.beta or beta) / shares.sum(), radius)

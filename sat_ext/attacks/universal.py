@@ -1,11 +1,14 @@
 """One perturbation for all images."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sat_ext.attacks import notes
 from sat_ext.attacks.method import Hints, Method, as_method
 from sat_ext.attacks.perturbation import Perturbation
 from sat_ext.attacks.problem import Problem
@@ -14,16 +17,6 @@ from sat_ext.runtime.model import unwrap
 from sat_ext.runtime.pixels import PixelSpace, Statistic
 from sat_ext.tasks import Task, as_task
 from sat_ext.threats import Threat, as_threat
-
-NO_LABELS = "The fitting data has no labels, so the model's own predictions stood in for them."
-NO_GRADIENT = (
-    "Unreliable: the model gives this attack no gradient on most images, so a weak result says "
-    "nothing about its robustness."
-)
-NOISE_WINS = (
-    "Unreliable: random noise of the same size did as well as the attack, so the model's "
-    "gradients look unusable and a stronger perturbation may exist."
-)
 
 
 def universal_attack(
@@ -46,7 +39,8 @@ def universal_attack(
 ) -> Perturbation:
     """Fit one perturbation that fools `model` on images like `data`. Score it on other images.
 
-    It follows `torch.manual_seed`, and is never weaker on the fitting data than random noise.
+    It follows `torch.manual_seed`, and is never weaker on the fitting data than random noise. For
+    8-bit images it is made of whole grey levels, so that it survives their being saved.
 
     Args:
         model: It runs in eval mode, and is left as it was.
@@ -55,7 +49,7 @@ def universal_attack(
         threat: What may be done to an image, such as `L2(5.0)`.
         task: What the model is for; by default classification or segmentation.
         method: `portfolio`, `spgd` (the paper's), `sga` or `deepfool`; or such a `Method` object.
-        budget: The input gradients to spend, one an image. By default it suits model and device.
+        budget: The input gradients to spend, one an image. By default it runs until it stalls.
         target: A class to predict, or for segmentation a scene [H, W]. None for any mistake.
         mask: Broadcasts against one image. The perturbation is exactly zero where it is.
         bounds, mean, std: The images are `(pixel - mean) / std`, with pixels within `bounds`.
@@ -76,22 +70,36 @@ def universal_attack(
         fast=fast,
     )
     method.check(problem)
-    doubt = None if problem.has_gradients(method.scale_free) else NO_GRADIENT
+    doubts = [] if problem.has_gradients(method.scale_free) else [notes.NO_GRADIENT]
     delta, radius = method.fit(problem, problem.ball, Hints()), problem.threat.eps
-    candidates = torch.cat([delta, problem.noise(problem.balls([radius] * (8 if doubt else 1)))])
+    candidates = torch.cat([delta, problem.noise(problem.balls([radius] * (8 if doubts else 1)))])
     scores, rates = problem.validate(candidates)
     best = scores.index(max(scores))
     # A small lead is chance: at a tiny or a huge radius all candidates are alike.
-    if rates[best] > rates[0] + 0.05:
-        doubt = doubt or NOISE_WINS
-    return as_perturbation(problem, candidates[best : best + 1], radius, method.name, doubt)
+    if rates[best] > rates[0] + 0.05 and not (doubts or problem.cut_short):
+        doubts.append(notes.NOISE_WINS)
+    found = as_perturbation(problem, candidates[best : best + 1], radius, method.name, doubts)
+    if not problem.space.holds_bytes(problem.sample):
+        return found
+    return for_bytes(found) or replace(found, notes=(*found.notes, notes.NOT_FOR_BYTES))
+
+
+def for_bytes(perturbation: Perturbation) -> Perturbation | None:
+    """The perturbation in whole grey levels, unless rounding would take much of it away."""
+    threat, rounded = perturbation.threat, perturbation.in_whole_levels()
+    lost = torch.dist(rounded.delta, perturbation.delta) > 0.35 * perturbation.delta.norm()
+    whole = math.isclose(
+        threat.for_bytes(perturbation.space.span / 255).eps, threat.eps, rel_tol=1e-4
+    )
+    return rounded if whole and not lost else None
 
 
 def as_perturbation(
-    problem: Problem, delta: Tensor, eps: float, method: str, doubt: str | None = None
+    problem: Problem, delta: Tensor, eps: float, method: str, doubts: Sequence[str] = ()
 ) -> Perturbation:
     """A result for the user, from one row of a problem's `delta`."""
-    notes = (doubt, NO_LABELS if problem.batches.predicts_labels else None)
+    said = [*doubts, *[notes.CUT_SHORT] * problem.cut_short]
+    said += [notes.NO_LABELS] * problem.batches.predicts_labels
     threat, pixels = problem.threat.sized(eps), problem.space.to_pixel_units(delta.detach()).clone()
     threat.ball(PixelSpace(), pixels).project_(pixels)  # The change of units may round outwards.
     return Perturbation(
@@ -101,8 +109,8 @@ def as_perturbation(
         target=problem.target,
         method=method,
         fitted_on=problem.batches.fitted_on(),
-        reliable=doubt is None,
-        notes=tuple(filter(None, notes)),
+        reliable=notes.reliable(said),
+        notes=tuple(said),
         evaluations=problem.gradients,
         execution=problem.pgd.accelerator.execution,
     )

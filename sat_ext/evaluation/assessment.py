@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sat_ext.attacks.method import Method, as_method
+from sat_ext.attacks.notes import NO_GRADIENT
 from sat_ext.attacks.perturbation import Perturbation
 from sat_ext.attacks.universal import universal_attack
 from sat_ext.data import Split, Splits
@@ -158,7 +159,7 @@ class _Assessment:
         if out is not None and ranks.rank() == 0:  # Before anything else can fail.
             perturbation.save(out / PERTURBATION_FILE)
 
-        if plan.analyses and best.eps > 0 and perturbation.reliable:
+        if plan.analyses and best.eps > 0 and NO_GRADIENT not in perturbation.notes:
             self.progress("analysing", None)
             # At the radius that was sought the ladder would be full from its first rung.
             analysed = best

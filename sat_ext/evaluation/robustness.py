@@ -2,19 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
-from sat_ext.attacks import Hints, Method, Perturbation, Problem
+from sat_ext.attacks import Hints, Method, Perturbation, Problem, notes
 from sat_ext.attacks.method import as_method
-from sat_ext.attacks.universal import NO_GRADIENT, NOISE_WINS, as_perturbation
-from sat_ext.data.digests import digests
-from sat_ext.data.sources import Data, Source
+from sat_ext.attacks.universal import as_perturbation, for_bytes
+from sat_ext.data.sources import Data
 from sat_ext.evaluation import search
+from sat_ext.evaluation.overlap import require_apart, same_images
 from sat_ext.evaluation.scores import Scores, require_above_chance
 from sat_ext.evaluation.scoring import RANDOM, Scorer
 from sat_ext.registry import NORMS
@@ -24,9 +21,10 @@ from sat_ext.tasks import Task, as_task
 from sat_ext.threats import Threat
 
 _IDLE_ELEMENTS = 1 << 18
-_STREAMED_BATCHES = 16
-_WHOLE_SAMPLERS = ("SequentialSampler", "RandomSampler")
-_NO_TEST_LABELS = "The test data has no labels, so success is a changed prediction, not an error."
+# The default attack's curve, in units of the radius that it found.
+_CURVE = (0.5, 0.75, 1.25)
+# A perturbation that needs this much more on test images has learnt the fitting images by heart.
+_OVERFIT = 1.3
 
 
 @dataclass(frozen=True)
@@ -47,17 +45,20 @@ class Robustness:
 
     eps: float | None
     """The radius in pixel units: 0 if the clean data meets the rate; None if no radius did."""
+    interval: tuple[float | None, float | None]
+    """95% confidence for `eps`, from the number of test images. None is an open end."""
     rate: float
     perturbation: Perturbation
-    """The one that proves `eps`; if there is none, the strongest found."""
+    """The one that meets the rate, or else the strongest found. For 8-bit images it is made of
+    whole grey levels, so that its scores hold for saved files. Its radius is `eps` rounded up."""
     scores: Scores
     noise: Scores
     """The control: random noise of the perturbation's size."""
     clean: Scores = field(repr=False)
     curve: tuple[Trial, ...] = field(repr=False)
-    """Every radius tried, smallest first."""
+    """An attack at each of several radii, `eps` among them, smallest first."""
     reliable: bool
-    """False if the gradients look unusable, so that the true radius may be far smaller."""
+    """False if the true radius may be far smaller, or is not known well. The notes say why."""
     notes: tuple[str, ...]
 
 
@@ -84,15 +85,14 @@ def universal_robustness(
 ) -> Robustness:
     """Search for the smallest radius at which a universal perturbation succeeds at `rate`.
 
-    Perturbations are fitted and chosen on `fit_data`; `test_data` sees one for each radius. Success
-    is an error, agreement with `target` if there is one, or without labels a changed prediction.
-    The default method has a search that recovers from an unlucky run. The others get the paper's:
-    ten halvings of the pixel range.
+    Perturbations are fitted and chosen on `fit_data`, and `test_data` sets their scale. Success is
+    an error, agreement with `target` if there is one, or without labels a changed prediction. The
+    default method finds the radius in one run. The others get the paper's ten halvings.
 
     Args:
         rate: The success to reach; by default the task's `goal`: 0.75, or 0.95 for dense labels.
         norm: `linf` or `l2`, or a subclass of `Threat`.
-        budget: The input gradients for each radius.
+        budget: The input gradients for the default method's one run, or for each halving.
         allow_chance: Measure a model whose clean accuracy is that of guessing. By default that is
             an error, since it mostly means that the model or the data was loaded wrongly.
         progress: Called after each radius.
@@ -110,7 +110,7 @@ def universal_robustness(
     method.check(problem)
     scorer = Scorer(model, test_data, task, space, across_ranks)
     scorer.source.keep()
-    _require_apart(problem, scorer.source, same=_same_images(fit_data, test_data))
+    require_apart(problem, scorer.source, same=same_images(fit_data, test_data))
     trials = _Trials(problem, method, scorer, rate or problem.task.goal, progress)
     return trials.conclude(allow_chance)
 
@@ -127,69 +127,85 @@ class _Trials:
         self.problem, self.method, self.scorer = problem, method, scorer
         self.rate, self.progress = rate, progress
         self.tried: list[Trial] = []
-        self._unit_deltas: dict[float, Tensor] = {}
+        """Real attacks, and noise where that did better."""
+        self.scaled: list[Trial] = []
+        """One perturbation at other scales than it was fitted for."""
+        self.doubts: list[str] = []
 
     def conclude(self, allow_chance: bool) -> Robustness:
-        problem = self.problem
-        span = problem.threat.largest(problem.space, problem.sample.shape[1:])
-        clean = self._score(problem.ball.zeros(), 0.0, self.method.name)
+        problem, span = self.problem, self.problem.largest
+        clean = self._score(problem.ball.zeros(), 0.0)
         if not allow_chance:
             require_above_chance(clean.scores)
         if self._succeeds(clean):
             met = f"The rate of {self.rate:.0%} is met with no perturbation at all."
-            return self._result(clean, clean, clean, None, met)
+            return self._result(clean, clean, clean, met)
 
-        doubt = None if problem.has_gradients(self.method.scale_free) else NO_GRADIENT
-        if self.method.warm_starts:
-            search.persistent(self._attack, span)
+        if not problem.has_gradients(self.method.scale_free):
+            self.doubts.append(notes.NO_GRADIENT)
+        if self.method.finds_radius:
+            self._minimise()
         else:
             search.bisect(self._attack, span, _depth(problem, self.method))
-        best = self._best()
-        noise = self._noise(best.eps if self._succeeds(best) else span)
+        noise = self._noise(best.eps if self._succeeds(best := self._best()) else span)
         if self._succeeds(noise):
-            doubt = doubt or NOISE_WINS
+            self.doubts = self.doubts or [notes.NOISE_WINS]
             self.tried.append(noise)
             search.bisect(self._noise_succeeds, noise.eps)
-        elif doubt:
+        elif notes.NO_GRADIENT in self.doubts:
             self.tried.append(noise)
-        best = self._best()
-        if best.perturbation.method == "noise":
-            noise = best
-        elif noise.eps != best.eps:
-            noise = self._noise(best.eps)
-        note = None
-        if not self._succeeds(best):
-            note = (
-                f"The rate of {self.rate:.0%} was not reached at any radius; "
-                f"the most was {best.scores.success_rate:.1%}."
-            )
-        return self._result(best, noise, clean, doubt, note)
+        if self._succeeds(best := self._best()):
+            return self._result(best, noise, clean)
+        most = best.scores.success_rate
+        missed = (
+            f"The rate of {self.rate:.0%} was not reached at any radius; the most was {most:.1%}."
+        )
+        return self._result(best, noise, clean, missed)
 
-    def _attack(self, radii: list[float]) -> list[bool]:
-        deltas = self.method.fit(self.problem, self.problem.balls(radii), self._hints(radii[0]))
-        trials = []
+    def _attack(self, radii: list[float], hints: Hints | None = None) -> list[bool]:
+        ball = self.problem.balls(radii)
+        deltas = self.method.fit(self.problem, ball, hints or Hints(goal=self.rate))
         for delta, eps in zip(deltas.split(1), radii, strict=True):
-            self._unit_deltas[eps] = delta / eps
-            trials.append(self._score(delta, eps, self.method.name))
-            if self.progress:
-                self.progress(trials[-1])
-        self.tried += trials
-        return [self._succeeds(trial) for trial in trials]
+            self._add(self._score(delta, eps))
+        return [self._succeeds(trial) for trial in self.tried[-len(radii) :]]
 
-    def _hints(self, eps: float) -> Hints:
-        """The results at the nearest radius above and below, whatever they scored.
+    def _minimise(self) -> None:
+        direction, guess, state = self.method.minimise(self.problem, self.rate)
+        found = self._scale(direction, guess)
+        if self._succeeds(found) and found.eps > _OVERFIT * guess:
+            self.doubts.append(notes.FEW_FITTING_IMAGES)
+        for factor in _CURVE:
+            if (eps := found.eps * factor) < self.problem.largest:
+                self._attack([eps], Hints(direction * eps, state, self.rate))
+        if (best := self._best()).eps < found.eps and self._succeeds(best):
+            self._scale(self._delta(best) / best.eps, best.eps)
 
-        If the one above fell well short, it may have been unlucky and would pass its luck on. The
-        smallest success is then offered too.
-        """
-        below = sorted(radius for radius in self._unit_deltas if radius < eps)[-1:]
-        above = sorted(radius for radius in self._unit_deltas if radius > eps)[:1]
-        short = self.rate - (1 - self.rate) / 5
-        unlucky = any(t.eps in above and t.scores.success_rate < short for t in self.tried)
-        if unlucky and self._succeeds(best := self._best()):
-            above.append(best.eps)
-        starts = [self._unit_deltas[radius] * eps for radius in below + above]
-        return Hints(torch.cat(starts) if starts else None, self.rate)
+    def _scale(self, direction: Tensor, guess: float) -> Trial:
+        """The perturbation at the smallest scale that meets the rate, or else at its best."""
+        trials: list[Trial] = []
+
+        def rate_at(eps: float) -> float:
+            trials.append(self._score(direction * eps, eps))
+            return trials[-1].scores.success_rate
+
+        search.crossing(rate_at, self.rate, guess, self.problem.largest)
+        self.scaled += trials
+        self._add(found := self._best(trials))
+        return found
+
+    def _in_whole_levels(self, best: Trial) -> Trial | None:
+        """The smallest form of a success that meets the rate in 8-bit files too."""
+        problem, eps, level = self.problem, best.eps, self.problem.space.span / 255
+        for _ in range(6):
+            eps = min(problem.threat.sized(eps).for_bytes(level).eps, problem.largest)
+            delta, method = self._delta(best) * (eps / best.eps), best.perturbation.method
+            rounded = for_bytes(as_perturbation(problem, delta, eps, method))
+            if rounded is None:
+                return None
+            if self._succeeds(trial := self._scored(rounded)):
+                return trial
+            eps *= 1.015
+        return None
 
     def _noise(self, eps: float) -> Trial:
         return self._score(self.problem.noise(self.problem.balls([eps])), eps, "noise")
@@ -199,44 +215,77 @@ class _Trials:
         self.tried += filter(self._succeeds, trials)
         return [self._succeeds(trial) for trial in trials]
 
-    def _score(self, delta: Tensor, eps: float, method: str) -> Trial:
-        perturbation = as_perturbation(self.problem, delta, eps, method)
+    def _add(self, trial: Trial) -> None:
+        self.tried.append(trial)
+        if self.progress:
+            self.progress(trial)
+
+    def _delta(self, trial: Trial) -> Tensor:
+        return self.problem.space.to_tensor_units(trial.perturbation.delta[None])
+
+    def _score(self, delta: Tensor, eps: float, method: str | None = None) -> Trial:
+        return self._scored(as_perturbation(self.problem, delta, eps, method or self.method.name))
+
+    def _scored(self, perturbation: Perturbation) -> Trial:
         scores = self.scorer(perturbation)
         return Trial(replace(perturbation, scores=scores.to_json()), scores)
 
     def _succeeds(self, trial: Trial) -> bool:
         return trial.scores.success_rate >= self.rate
 
-    def _best(self) -> Trial:
-        successes = sorted(filter(self._succeeds, self.tried), key=lambda trial: trial.eps)
-        return successes[0] if successes else max(self.tried, key=lambda t: t.scores.success_rate)
+    def _best(self, trials: list[Trial] | None = None) -> Trial:
+        trials = trials or self.tried
+        successes = sorted(filter(self._succeeds, trials), key=lambda trial: trial.eps)
+        return successes[0] if successes else max(trials, key=lambda t: t.scores.success_rate)
 
-    def _result(
-        self, best: Trial, noise: Trial, clean: Trial, doubt: str | None, note: str | None
-    ) -> Robustness:
-        notes = (*filter(None, (doubt, note)), *best.perturbation.notes)
-        unsaid = self.problem.target is None and not self.problem.batches.predicts_labels
-        if unsaid and not self.scorer.source.labelled:
-            notes += (_NO_TEST_LABELS,)
-        notes += (RANDOM,) * bool(self.scorer.draws.noticed)
-        perturbation = replace(
-            best.perturbation,
-            reliable=doubt is None,
-            notes=notes,
-            evaluations=self.problem.gradients,
-            execution=self.problem.pgd.accelerator.execution,
+    def _interval(self, clean: Trial, eps: float | None) -> tuple[float | None, float | None]:
+        """Where the upper and the lower end of the rate's interval reach the rate."""
+        trials = [clean, *self.tried, *self.scaled]
+        low, high = (
+            search.first_reaching(((t.eps, t.scores.interval[end]) for t in trials), self.rate)
+            for end in (1, 0)
         )
-        curve = (trial for trial in self.tried if trial.perturbation.method != "noise")
+        return low, high if high is None or eps is None else max(high, eps)
+
+    def _result(self, best: Trial, noise: Trial, clean: Trial, *said: str) -> Robustness:
+        problem, proof = self.problem, best
+        eps = best.eps if self._succeeds(best) else None
+        if eps and problem.space.holds_bytes(self.scorer.source.example):
+            proof = self._in_whole_levels(best) or best
+            said += (notes.NOT_FOR_BYTES,) * (proof is best)
+        if best.perturbation.method == "noise":
+            noise = proof
+        elif noise.eps != proof.eps:
+            noise = self._noise(proof.eps)
+        predicts = problem.batches.predicts_labels
+        facts = {
+            notes.CUT_SHORT: problem.cut_short,
+            notes.FEW_TEST_IMAGES: not best.scores.conclusive,
+            notes.NO_LABELS: predicts,
+            notes.NO_TEST_LABELS: not (predicts or self.scorer.source.labelled)
+            and problem.target is None,
+            RANDOM: self.scorer.draws.noticed,
+        }
+        said = (*self.doubts, *said, *(note for note, holds in facts.items() if holds))
+        perturbation = replace(
+            proof.perturbation,
+            reliable=notes.reliable(said),
+            notes=said,
+            evaluations=problem.gradients,
+            execution=problem.pgd.accelerator.execution,
+        )
+        curve = {t.eps: t for t in self.tried if t.perturbation.method != "noise"}
         return Robustness(
-            eps=best.eps if self._succeeds(best) else None,
+            eps=eps,
+            interval=self._interval(clean, eps),
             rate=self.rate,
             perturbation=perturbation,
-            scores=best.scores,
+            scores=proof.scores,
             noise=noise.scores,
             clean=clean.scores,
-            curve=tuple(sorted(curve, key=lambda trial: trial.eps)),
-            reliable=doubt is None,
-            notes=notes,
+            curve=tuple(curve[radius] for radius in sorted(curve)),
+            reliable=perturbation.reliable,
+            notes=said,
         )
 
 
@@ -244,33 +293,3 @@ def _depth(problem: Problem, method: Method) -> int:
     """How many halvings to make at once. Two, as three radii, if one would leave a GPU idle."""
     small = 16 * problem.sample[0].numel() <= _IDLE_ELEMENTS
     return 2 if method.many_radii and small and not problem.sample.is_cpu else 1
-
-
-def _same_images(fit_data: Data, test_data: Data) -> bool:
-    """Random transforms would hide from any digest that two loaders read the same images."""
-    if not (isinstance(fit_data, DataLoader) and isinstance(test_data, DataLoader)):
-        return fit_data is test_data
-    whole = (type(data.sampler).__name__ in _WHOLE_SAMPLERS for data in (fit_data, test_data))
-    return fit_data is test_data or (fit_data.dataset is test_data.dataset and all(whole))
-
-
-def _require_apart(problem: Problem, test: Source, same: bool) -> None:
-    """Refuse test data that is largely fitting data, before any work is spent on it.
-
-    Fewer repeats, as real data sets have, are left out of each score once they have been fitted on.
-    """
-
-    def known(source: Source, batches: int | None) -> Tensor:
-        own = [digests(x, problem.space) for x, _ in islice(source.batches(), batches)]
-        # An image may be fitted on one rank and scored on another.
-        return problem.ranks.gather(torch.cat(own).cpu())
-
-    problem.space.check_images(test.example)
-    fit = problem.batches.source
-    seen, tested = known(fit, None if fit.count else _STREAMED_BATCHES), known(test, None)
-    repeated = len(tested) if same else int(torch.isin(tested, seen).sum())
-    if repeated > (len(tested) if fit.count else min(len(tested), len(seen))) / 10:
-        raise ValueError(
-            f"{repeated} of {len(tested)} test images are also in the fitting data: a universal "
-            "perturbation must be scored on images that it was not fitted to"
-        )

@@ -46,6 +46,11 @@ class Scores:
         return None if self.accuracy is None else 1 - self.accuracy
 
     @property
+    def conclusive(self) -> bool:
+        """Whether there were enough images to know the success rate within ten points."""
+        return self.interval[1] - self.interval[0] <= 0.2
+
+    @property
     def entropy(self) -> float:
         """The predicted classes' entropy in bits: near 0 when an attack makes one class win."""
         total = sum(self.predicted)

@@ -1,14 +1,15 @@
 """Which radii to try. Each search calls `attempt` and leaves the results to its caller."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 
 Attempt = Callable[[list[float]], list[bool]]
 """Whether the attack succeeds at each of these radii."""
 
 _HALVINGS = 10
 _GRID = 2**_HALVINGS
-_PERSISTENT_GRID = 2**9
-_MOST_ATTEMPTS = 24
+_CLOSE = 0.01
+_MOST_PROBES = 24
 
 
 def bisect(attempt: Attempt, span: float, depth: int = 1) -> None:
@@ -23,30 +24,39 @@ def bisect(attempt: Attempt, span: float, depth: int = 1) -> None:
         attempt([span])
 
 
-def persistent(attempt: Attempt, span: float) -> None:
-    """Halve on a logarithmic scale to within 1.4%, then doubt the failures.
+def crossing(rate_at: Callable[[float], float], goal: float, guess: float, span: float) -> None:
+    """Close in, from a good guess, on the radius at which one perturbation's rate reaches `goal`.
 
-    A failure may have been bad luck, and later runs start from better perturbations. So a new
-    radius just below the best is always tried, and if that succeeds the search goes on from there.
+    Each probe costs a pass over the test images, so it interpolates where halving would not.
     """
-    results: dict[int, bool] = {0: False}
-
-    def succeeds(point: int) -> bool:
-        radius = span / _GRID ** (1 - point / _PERSISTENT_GRID)
-        results[point] = attempt([radius])[0]
-        return results[point]
-
-    high = _PERSISTENT_GRID
-    while len(results) <= _MOST_ATTEMPTS:
-        low = max(point for point in results if point < high)
-        if high - low > 1:
-            point = (low + high) // 2
-            high = point if succeeds(point) else high
-        elif high not in results:
-            if not succeeds(high):
+    rates = {guess: rate_at(guess)}
+    for probes in range(_MOST_PROBES):
+        high = min((radius for radius, rate in rates.items() if rate >= goal), default=math.inf)
+        low = max((radius for radius in rates if radius < high), default=0)
+        if low >= span or high <= span / _GRID / 4:
+            return
+        if low and high <= span:
+            share = (goal - rates[low]) / (rates[high] - rates[low])
+            if high <= low * (1 + _CLOSE) or (
+                math.log(high / low) * (1 - share) < _CLOSE / 2 and high < 1.1 * low
+            ):
                 return
+            # Halving now and then keeps a rate that jumps from holding one end for ever.
+            share = 0.5 if probes % 3 == 2 else min(max(share + 0.05, 0.1), 0.9)
+            radius = low * (high / low) ** share
         else:
-            point = next((point for point in range(high - 1, 0, -1) if point not in results), 0)
-            if point == 0 or not succeeds(point):
-                return
-            high = point
+            gap = abs(rates[low or high] - goal) / max(1 - goal, 0.02) / 3
+            stride = min(gap + _CLOSE, 0.25) * 2**probes
+            radius = min(low * math.exp(stride), span) if low else high * math.exp(-stride)
+        rates[radius] = rate_at(radius)
+
+
+def first_reaching(points: Iterable[tuple[float, float]], goal: float) -> float | None:
+    """The radius at which the line through these (radius, rate) points first reaches `goal`."""
+    before = None
+    for radius, rate in sorted(points):
+        if rate >= goal:
+            low, low_rate = before or (radius, -1)
+            return low + (radius - low) * (goal - low_rate) / (rate - low_rate)
+        before = radius, rate
+    return None

@@ -86,6 +86,12 @@ class PixelSpace:
                     "normalised with, or their bounds="
                 )
 
+    def holds_bytes(self, x: Tensor) -> bool:
+        """Whether the images are whole grey levels, as those from 8-bit files are."""
+        low, high = self.tensor_bounds(x)
+        levels = (x.to(delta_dtype(x)) - low) * (255 / (high - low))
+        return bool(((levels - levels.round()).abs() < 0.02).all())
+
     def to_tensor_units(self, change: Tensor) -> Tensor:
         """A change of pixels, shaped like a batch, as a change of the tensor."""
         return change if self.std == (1.0,) else change / _per_channel(self.std, change)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -28,6 +28,8 @@ class Ball(ABC):
     """What one pixel unit is in each element of `delta`: the mask over `std`. None stands for 1."""
     diagonal: float = 1.0
     """The norm of a change of every free pixel by one."""
+    free: int = 1
+    """How many elements of an image the mask leaves free."""
 
     @staticmethod
     @abstractmethod
@@ -49,6 +51,14 @@ class Ball(ABC):
         self.step_(delta, ops.heap_sum(grad, sharedness, skip_nonfinite=True), size)
         self.apply(x, delta, sharedness, out=x_adv)
 
+    def gradient_step_(self, delta: Tensor, grad: Tensor, size: Tensor) -> None:
+        """Step along `grad` itself, as far as a step of this size into a corner goes, and project.
+
+        Unlike its sign, a small and so uncertain element of the gradient hardly moves a pixel.
+        """
+        direction = normalised(self.scaled(grad)) * (size * (self.free**0.5 / self.diagonal))
+        self.project_(delta.add_(self.scaled(direction)))
+
     def apply(self, x: Tensor, delta: Tensor, sharedness: int, out: Tensor | None = None) -> Tensor:
         """The perturbed images, clipped to the pixel range, in the dtype of `x` or in `out`."""
         if out is None:
@@ -57,6 +67,16 @@ class Ball(ABC):
 
     def with_radius(self, radius: Tensor) -> Self:
         return replace(self, radius=radius.view(-1, *[1] * (self.like.ndim - 1)))
+
+    def split(self) -> tuple[Self, Tensor, Tensor]:
+        """A hashable rest, and the tensors that a CUDA graph must take as inputs."""
+        nothing: Any = None
+        scale = self.radius.new_empty(0) if self.scale is None else self.scale
+        return replace(self, like=nothing, radius=nothing, scale=None), self.radius, scale
+
+    def joined(self, x: Tensor, radius: Tensor, scale: Tensor) -> Self:
+        """The ball that `split` took apart."""
+        return replace(self, like=x[:1], radius=radius, scale=scale if len(scale) else None)
 
     def zeros(self, heaps: int | None = None) -> Tensor:
         """No perturbation, in the images' memory layout, which the fused kernels need."""
@@ -84,3 +104,10 @@ class Ball(ABC):
     def _spread(self, draws: Tensor) -> Tensor:
         each = self.radius if self.diagonal == 1 else self.radius / self.diagonal
         return torch.mul(draws, self.scaled(each), out=self.zeros(len(draws)))
+
+
+def normalised(rows: Tensor) -> Tensor:
+    """Each row at a Euclidean length of 1, however tiny or huge it is. Zeros stay zeros."""
+    others = tuple(range(1, rows.ndim))
+    rows = rows / rows.abs().amax(others, keepdim=True).clamp_min(1e-37)
+    return rows / torch.linalg.vector_norm(rows, dim=others, keepdim=True).clamp_min(1)

@@ -1,6 +1,8 @@
 """The paper's threat: every pixel may change by up to `eps`."""
 
+import math
 from collections.abc import Sequence
+from typing import Self
 
 from torch import Tensor
 
@@ -39,6 +41,9 @@ class Linf(Threat):
         self, space: PixelSpace, shape: Sequence[int] | None = None, name: str = "eps"
     ) -> None:
         space.check_radius(self.eps, name)
+
+    def for_bytes(self, level: float) -> Self:
+        return self.sized(math.ceil(self.eps / level - 1e-4) * level)
 
     def rounded(self, delta: Tensor, level: float) -> Tensor:
         most = int(self.eps / level + 1e-4)

@@ -78,18 +78,20 @@ class Threat:
         dtype = delta_dtype(x)
         # Kept, because a copy from the host cannot be captured, and a graph reads it by address.
         if (key := (space, x.shape[1:], x.device, dtype)) not in self._placed:
-            diagonal, scale = self.largest(PixelSpace(), x.shape[1:]), None
+            scale, shape = None, x.shape[1:]
+            sizes = self.largest(PixelSpace(), shape), int(self._free(shape).sum())
             with torch.inference_mode(False):
                 if self.mask is not None:
                     scale = torch.empty_like(x[:1], dtype=dtype).copy_(self.mask)
                 elif space.std != (1.0,):
                     scale = x.new_ones((1,) * x.ndim, dtype=dtype)
-                self._placed[key] = (
-                    None if scale is None else space.to_tensor_units(scale),
-                    diagonal,
-                )
+                self._placed[key] = None if scale is None else space.to_tensor_units(scale), *sizes
         radius = x.new_full((1,) * x.ndim, self.eps, dtype=dtype)
         return self.ball_type(space, x[:1].detach(), radius, *self._placed[key])
+
+    def for_bytes(self, level: float) -> Self:
+        """The smallest threat of this kind that loses no size if changes are whole `level`s."""
+        return self
 
     def rounded(self, delta: Tensor, level: float) -> Tensor:
         """`delta` as a whole number of `level`s in each pixel, without leaving the ball."""
