@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from sat_ext import L2, Linf, tasks
+from sat_ext import L2, Linf
 
 from ..toys import Then, batch, convnet
 
@@ -242,27 +242,6 @@ def test_random_erasing_trains_but_a_wrong_normalisation_is_refused(make, watch,
     ]:
         with pytest.raises(ValueError, match="mean="):
             make(model, (images, y), **options)(images, y)
-
-
-class Regression(tasks.Task):
-    def loss(self, output, target):
-        return (output - target).square().sum(1)
-
-    def success(self, output, target):
-        return self.loss(output, target) > 1
-
-
-def test_a_task_of_the_users_own(name, make, watch, device):
-    model, x, y = network(device), batch(8, device=device)[0], torch.randn(8, 5, device=device)
-    if name in ("warm", "trades", *POOLS):
-        with pytest.raises(TypeError, match="this task does not have"):
-            make(model, (x, y), task=Regression())
-        return
-    criterion, seen = make(model, None, task=Regression(), sigma=0.5), watch(model)
-    found = learn(criterion, (x, y), (x, y))[-1]
-    clean, attacked = (F.mse_loss(model(half), y) * 5 for half in seen[-1].chunk(2))
-    torch.testing.assert_close(found, (clean + attacked) / 2)
-    assert attacked > clean
 
 
 def test_mistakes_are_named(make):

@@ -23,7 +23,7 @@ class AlternatingUniversalLoss(Criterion):
         self._pgd = Pgd(model, self.task, self.fast)
 
     def perturb(self, x: Tensor, y: Any, ball: Ball) -> Tensor:
-        delta = self.recall("delta", 1, x)
+        delta = self.recall("delta", 1, x, ball)
         reduce = self.ranks.sum if self.ranks.world > 1 else None
         settings = PgdSettings(self.task.objective(), len(x), reduce=reduce)
         moved, _ = self._pgd(settings, ball, Steps(ball.radius[None]), delta, x, (y,))

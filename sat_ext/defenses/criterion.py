@@ -131,10 +131,16 @@ class Criterion(nn.Module):
         """Change lasting state once this call's loss is learnt from, and so never in validation."""
         self._updates.append(update)
 
-    def recall(self, name: str, rows: int, x: Tensor) -> Tensor:
-        """The buffer `name`, fitted to the images `x`. If it is still empty, `rows` of zeros."""
+    def recall(self, name: str, rows: int, x: Tensor, ball: Ball | None = None) -> Tensor:
+        """The buffer `name`, fitted to the images `x`. If it is still empty, `rows` of zeros.
+
+        Perturbations give their `ball`. Under a user's loss they then start at random, since a
+        distance from the clean output has no gradient at zero.
+        """
         state = getattr(self, name).to(x.device, delta_dtype(x))
-        if not len(state):
+        if not (len(state) or ball is None or self.task.is_cross_entropy):
+            state = self.ranks.broadcast(ball.start(rows))
+        elif not len(state):
             state = state.new_zeros(rows, *x.shape[1:])
         elif state.shape[2:] != x.shape[2:]:
             state = F.interpolate(state, x.shape[2:])

@@ -28,7 +28,7 @@ class FreeUniversalLoss(Criterion):
                 "the last backward pass did not reach the images, so the perturbation cannot move: "
                 "call loss.backward() without inputs=, on a model that does not detach its input"
             )
-        delta = self.recall("delta", 1, x)
+        delta = self.recall("delta", 1, x, ball)
         ball.project_(inside := delta.clone())  # It may be of another size or radius.
 
         def step(grad: Tensor) -> None:

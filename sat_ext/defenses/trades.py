@@ -4,16 +4,19 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from sat_ext.defenses.shared import SharedAdversarialLoss
-from sat_ext.tasks import Classification
+from sat_ext.runtime.model import rows_of
+from sat_ext.tasks import Task
 from sat_ext.threats import Ball
 
 
 class TradesLoss(SharedAdversarialLoss):
     """`loss(x) + beta * KL(p(x) || p(perturbed x))`, where the adversary climbs that divergence.
 
-    For segmentation the divergence is the mean over all pixels, labelled or not.
+    For segmentation the divergence is the mean over all pixels, labelled or not. A task with its
+    own loss has that in place of the divergence, with the clean output as the target.
     """
 
     recipe: ClassVar = {"eps": 8 / 255}
@@ -31,8 +34,6 @@ class TradesLoss(SharedAdversarialLoss):
     ) -> None:
         options |= {"steps": steps, "step_size": step_size}
         super().__init__(model, eps, sharedness, 0.5, cap=None, **options)
-        if not isinstance(self.task, Classification):
-            raise TypeError("trades compares class probabilities, which this task does not have")
         if not beta >= 0:
             raise ValueError(f"beta must be zero or positive, not {beta}")
         self.beta = beta
@@ -41,19 +42,35 @@ class TradesLoss(SharedAdversarialLoss):
     def shares(self) -> tuple[float, float]:
         return 1.0, self.beta
 
-    def perturb(self, x: Tensor, y: Tensor, ball: Ball) -> Tensor:
-        # Against these labels, the cross-entropy has the gradient of the divergence.
-        return self.adversary.perturb(x, _log_p(self.infer(x)).exp())
+    def perturb(self, x: Tensor, y: Any, ball: Ball) -> Tensor:
+        clean = self.infer(x)
+        if self.task.is_cross_entropy:
+            # Against these labels, the cross-entropy has the gradient of the divergence.
+            return self.adversary.perturb(x, _log_p(clean).exp())
+        # Broadcasting would hide the mistake, and train on a loss that means nothing.
+        fits = all(shape in _shapes(clean) for shape in _shapes(y))
+        if not fits and type(self.task).predict is Task.predict:
+            raise ValueError(
+                f"trades takes the clean output as a target, but its shapes {_shapes(clean)} are "
+                f"not the labels' {_shapes(y)}: give the task a predict(output) that makes a label"
+            )
+        return self.adversary.perturb(x, self.task.predict(clean))
 
-    def loss(self, output: Tensor, y: Tensor) -> Tensor:
-        sums, counts = self.task.training_loss(
-            output[: len(y)], y, self.label_smoothing, self.weight
-        )
+    def loss(self, output: Any, y: Any) -> Tensor:
+        half = _shapes(y)[0][0]
+        clean, perturbed = rows_of(output, slice(half)), rows_of(output, slice(half, None))
+        sums, counts = self.task.training_loss(clean, y, self.label_smoothing, self.weight)
         loss = self.mean(sums.sum(), counts.sum())
-        if len(output) == len(y):
+        if not (self.beta and half):
             return loss
-        clean, perturbed = _log_p(output).chunk(2)
+        if not self.task.is_cross_entropy:
+            return loss + self.beta * self.task.loss(perturbed, self.task.predict(clean)).mean()
+        clean, perturbed = _log_p(clean), _log_p(perturbed)
         return loss + self.beta * (clean.exp() * (clean - perturbed)).sum(1).mean()
+
+
+def _shapes(parts: Any) -> list[list[int]]:
+    return [list(part.shape) for part in tree_leaves(parts) if getattr(part, "ndim", 0)]
 
 
 def _log_p(logits: Tensor) -> Tensor:

@@ -117,12 +117,12 @@ class Classification(Task):
         return output.shape[1]
 
     def objective(self, cap: float | None = None, until_fooled: bool = False) -> Any:
-        if self._is_customised():
+        if not self.is_cross_entropy:
             return super().objective()
         return CrossEntropy(cap, self.ignore_index, self.targeted, until_fooled)
 
     def margin(self, output: Tensor) -> Any:
-        if self._is_customised():
+        if not self.is_cross_entropy:
             return super().margin(output)
         return MarginLoss.of(output, self.ignore_index, self.targeted)
 
@@ -130,7 +130,7 @@ class Classification(Task):
         self, output: Any, target: Any, label_smoothing: float = 0.0, weight: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """As `cross_entropy` sums and counts them, with its `label_smoothing` and `weight`."""
-        if self._is_customised():
+        if not self.is_cross_entropy:
             return super().training_loss(output, target)
         return self._cross_entropy(output, target, label_smoothing, weight)
 
@@ -187,9 +187,9 @@ class Classification(Task):
             return torch.ones_like(target[:, 0], dtype=torch.bool)
         return target != self._void(output)
 
-    def _is_customised(self) -> bool:
-        """The fused objectives would ignore a subclass's own loss."""
-        return type(self).loss is not Classification.loss
+    @property
+    def is_cross_entropy(self) -> bool:
+        return type(self).loss is Classification.loss
 
 
 class Segmentation(Classification):

@@ -93,6 +93,11 @@ class Task(ABC):
         return {}
 
     @property
+    def is_cross_entropy(self) -> bool:
+        """Whether `loss` is the built-in one, which fused kernels and class targets may assume."""
+        return False
+
+    @property
     def replayable(self) -> bool:
         """Whether a CUDA graph may stand in for this task's Python. A user's code always runs."""
         return type(self).__module__.startswith("sat_ext.")
