@@ -18,7 +18,7 @@ def make(name):
         kind = DEFENSES[name]
         small = {"data": data, "sharedness": 4, "pool_passes": 1, "pool_images": 64}
         small |= {"fixed-pool": {"pool_size": 2}, "trades": {"steps": 3}}.get(name, {})
-        own = {key: value for key, value in small.items() if key in kind.named()}
+        own = {key: value for key, value in small.items() if key in kind.arguments()}
         return kind(model, **{"threat": Linf(0.05)} | own | options)
 
     return make

@@ -15,7 +15,7 @@ from sat_ext.training.settings import Settings
 
 
 class NoiseLoss(Criterion):
-    recipe = {"eps": 8 / 255}  # noqa: RUF012
+    command_defaults = {"eps": 8 / 255}  # noqa: RUF012
 
     def __init__(self, model, eps=None, sigma=0.5, **options):
         super().__init__(model, eps, sigma, **options)

@@ -21,6 +21,7 @@ from sat_ext import (
 )
 from sat_ext.attacks import Spgd
 from sat_ext.runtime.pixels import PixelSpace
+from sat_ext.units import Unit
 
 from ..toys import Then, batch, convnet, halfspace
 
@@ -128,3 +129,21 @@ def test_an_l2_perturbation_is_saved_with_its_threat_and_keeps_to_it_in_bytes(tm
 def test_a_bad_threat_is_named(arguments, error, words):
     with pytest.raises(error, match=words):
         universal_attack(convnet(), batch(), **arguments)
+
+
+def test_a_perturbation_shows_its_norm():
+    assert "threat=L2(eps=2.0)" in repr(Perturbation(torch.zeros(1, 2, 2), threat=L2(2.0)))
+
+
+def test_a_radius_that_no_image_has_room_for_is_refused_with_the_largest():
+    with pytest.raises(ValueError, match="eps=40 is wider than the 16 that"):
+        L2(40).check(PixelSpace(), (1, 16, 16))
+
+
+def test_a_threat_that_could_not_be_loaded_is_not_saved(tmp_path):
+    class Own(L2):
+        unit = Unit("own", "of my own")
+
+    with pytest.raises(ValueError, match="could not be loaded"):
+        Perturbation(torch.zeros(1, 2, 2), threat=Own(1.0)).save(tmp_path / "uap.safetensors")
+    assert not any(tmp_path.iterdir())

@@ -56,7 +56,9 @@ def own_loop(name, across_ranks):
     """DDP wraps a module that owns the criterion, as in Lightning, and the ranks' seeds differ."""
     torch.manual_seed(ranks.rank())
     x, y, kind = torch.rand(8, 3, 6, 6), torch.randint(3, (8,)), DEFENSES[name]
-    options = {"data": (x, y), "pool_passes": 1, "pool_size": 1} if "data" in kind.named() else {}
+    options = (
+        {"data": (x, y), "pool_passes": 1, "pool_size": 1} if "data" in kind.arguments() else {}
+    )
     model = nn.Conv2d(3, 3, 6)
     owner = Owner(model, kind(model, 0.1, across_ranks=across_ranks, fast=False, **options))
     wrapped, optimizer = DistributedDataParallel(owner), torch.optim.SGD(owner.parameters(), 0.1)

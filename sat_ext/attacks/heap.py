@@ -154,8 +154,13 @@ class HeapAdversary:
         self.threat.check(self.space, shape)
         if self.step_size is not None:
             self.threat.sized(self.step_size).check(self.space, shape, "step_size")
-        for name, count in (("sharedness", self.sharedness), ("steps", self.steps)):
-            if not isinstance(count, int) or count < 1:
-                raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
+        require_counts(sharedness=self.sharedness or 0, steps=self.steps or 0)
         if self.cap is not None and not self.cap > 0:
             raise ValueError(f"cap must be positive or None, not {self.cap}")
+
+
+def require_counts(**counts: int | None) -> None:
+    """Refuse a count that is given, but is not a positive whole number."""
+    for name, count in counts.items():
+        if count is not None and not (isinstance(count, int) and count >= 1):
+            raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")

@@ -27,13 +27,13 @@ class Perturbation:
 
     delta: Tensor = field(repr=False)
     """[C, H, W], in pixel units."""
-    eps: float = None  # type: ignore[assignment]
+    eps: float = field(default=None, repr=False)  # type: ignore[assignment]
     """The radius that `delta` keeps to: by default the threat's, or else the size of `delta`."""
     space: PixelSpace = field(default_factory=PixelSpace)
     """What the tensors that it is applied to hold."""
     target: Tensor | None = field(default=None, repr=False)
     """The class or the scene that it aims at."""
-    threat: Threat = field(default=None, repr=False, kw_only=True)  # type: ignore[assignment]
+    threat: Threat = field(default=None, kw_only=True)  # type: ignore[assignment]
     """What it was allowed to do; by default `Linf(eps)`."""
     fitted_on: Tensor | None = field(default=None, repr=False, kw_only=True)
     """The `digests` of the images that it was fitted or chosen on."""
@@ -115,6 +115,11 @@ class Perturbation:
 
         `fitted_on` goes into a file beside it, so that publishing this one gives away no image.
         """
+        if self.threat.unit.norm not in NORMS:
+            raise ValueError(
+                f"a file cannot name the threat {self.threat!r}, and so could not be loaded: add "
+                "it to sat_ext.registry.NORMS, or save Perturbation(uap.delta), the pixels alone"
+            )
         names = ("eps", "method", "scores", "reliable", "notes", "evaluations")
         facts = {name: getattr(self, name) for name in names}
         facts |= {"space": asdict(self.space), "norm": self.threat.unit.norm}

@@ -13,7 +13,7 @@ from sat_ext.threats import Ball
 class AlternatingUniversalLoss(Criterion):
     """One lasting perturbation, which a pass of its own moves by `eps` before the model learns."""
 
-    recipe: ClassVar = {"eps": 8 / 255}
+    command_defaults: ClassVar = {"eps": 8 / 255}
 
     def __init__(
         self, model: nn.Module, eps: float | None = None, sigma: float = 1.0, **options: Any

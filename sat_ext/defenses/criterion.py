@@ -34,16 +34,16 @@ class Criterion(nn.Module):
         eps: The l-infinity radius, in pixel units. For another norm, give `threat` instead.
         sigma: The weight of the perturbed images' loss. At 0 or 1 the unused half is dropped.
         task: What the model is for; classification or segmentation by default.
-        label_smoothing, weight, ignore_index: As in `cross_entropy`.
+        label_smoothing, weight, ignore_index: As in `cross_entropy`, and for that loss only.
         bounds, mean, std: The images are `(pixel - mean) / std`, with pixels within `bounds`.
         across_ranks: Treat the batches of all ranks, which must be of one size, as one batch.
         fast: False attacks the model as it is: no rewriting, lower precision or CUDA graph.
     """
 
-    recipe: ClassVar[dict[str, Any]] = {}
+    command_defaults: ClassVar[dict[str, Any]] = {}
     """Defaults of `sat-ext train` that the constructor does not state, such as `eps`."""
-    segments: ClassVar[bool] = True
-    """Whether the defense can take dense labels."""
+    takes_dense_labels: ClassVar[bool] = True
+    """Whether the defense can train a segmentation model."""
     model: nn.Module
 
     def __init__(
@@ -78,14 +78,14 @@ class Criterion(nn.Module):
         self._updates: list[Callable[[], Any]] = []
 
     @classmethod
-    def named(cls) -> dict[str, Any]:
+    def arguments(cls) -> dict[str, Any]:
         """The constructor's arguments and their defaults. They are the settings that it reads."""
         return {name: parameter.default for name, parameter in signature(cls).parameters.items()}
 
     @classmethod
     def defaults(cls, batch_size: int) -> dict[str, Any]:
         """The defaults of `sat-ext train` for this defense."""
-        return cls.named() | cls.recipe
+        return cls.arguments() | cls.command_defaults
 
     @property
     def shares(self) -> tuple[float, float]:
@@ -210,12 +210,6 @@ class PlainLoss(Criterion):
 
     def __init__(self, model: nn.Module, **options: Any) -> None:
         super().__init__(model, 0.0, 0.0, **options)
-
-
-def require_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and not (isinstance(count, int) and count >= 1):
-            raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
 
 
 def _uncompiled(method: Any) -> Any:

@@ -5,14 +5,14 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from sat_ext.defenses.criterion import require_counts
+from sat_ext.attacks.heap import require_counts
 from sat_ext.defenses.fixed_pool import FixedPoolLoss
 
 
 class FictitiousPlayLoss(FixedPoolLoss):
     """As `FixedPoolLoss`, but each round adds to the pool, which has room for `epochs` of them."""
 
-    recipe: ClassVar = {"eps": 10 / 255}
+    command_defaults: ClassVar = {"eps": 10 / 255}
 
     def __init__(
         self,

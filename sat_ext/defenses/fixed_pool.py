@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from sat_ext.attacks.deepfool import DeepFool
+from sat_ext.attacks.heap import require_counts
 from sat_ext.attacks.method import Hints
 from sat_ext.attacks.problem import Problem
 from sat_ext.data import Split
 from sat_ext.data.batches import as_batch
-from sat_ext.defenses.criterion import Criterion, require_counts
+from sat_ext.defenses.criterion import Criterion
 from sat_ext.runtime import ranks
 from sat_ext.runtime.transfer import to_lists
 from sat_ext.tasks import Classification
@@ -30,8 +31,8 @@ class FixedPoolLoss(Criterion):
         **options: Those of `Criterion`.
     """
 
-    recipe: ClassVar = {"eps": 10 / 255, "epochs": 25}
-    segments = False
+    command_defaults: ClassVar = {"eps": 10 / 255, "epochs": 25}
+    takes_dense_labels = False
     pool: Tensor
 
     def __init__(
@@ -57,7 +58,7 @@ class FixedPoolLoss(Criterion):
         self.pool_size, self.pool_images, self.pool_epochs = pool_size, pool_images, pool_epochs
         self.capacity, self.method = pool_size, DeepFool(passes=pool_passes)
         self.pool, self.filled = nn.Buffer(torch.empty(0)), nn.Buffer(torch.tensor(0))
-        self._seen = 0  # In this round. It is counted on the host, which then never has to wait.
+        self._seen = 0  # This round's images, counted on the host so that it never has to wait.
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self._seen)

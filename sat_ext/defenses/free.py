@@ -13,7 +13,7 @@ from sat_ext.threats import Ball
 class FreeUniversalLoss(Criterion):
     """One lasting perturbation, which the training pass's own backward moves by `eps`."""
 
-    recipe: ClassVar = {"eps": 8 / 255}
+    command_defaults: ClassVar = {"eps": 8 / 255}
 
     def __init__(
         self, model: nn.Module, eps: float | None = None, sigma: float = 1.0, **options: Any

@@ -18,7 +18,7 @@ class SharedAdversarialLoss(Criterion):
     explains `steps`, `step_size`, `cap` and `random_start`. The rest are `Criterion`'s options.
     """
 
-    recipe: ClassVar = {"eps": 14 / 255}
+    command_defaults: ClassVar = {"eps": 14 / 255}
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class SharedAdversarialLoss(Criterion):
 class AdversarialLoss(SharedAdversarialLoss):
     """Ordinary adversarial training (Madry et al. 2018): each image has its own perturbation."""
 
-    recipe: ClassVar = {"eps": 4 / 255, "sharedness": 1}
+    command_defaults: ClassVar = {"eps": 4 / 255, "sharedness": 1}
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ class TradesLoss(SharedAdversarialLoss):
     own loss has that in place of the divergence, with the clean output as the target.
     """
 
-    recipe: ClassVar = {"eps": 8 / 255}
+    command_defaults: ClassVar = {"eps": 8 / 255}
 
     def __init__(
         self,

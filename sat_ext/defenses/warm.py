@@ -7,14 +7,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from sat_ext.attacks.heap import require_counts
 from sat_ext.attacks.pgd import Pgd, PgdSettings, Steps
-from sat_ext.defenses.criterion import Criterion, require_counts
+from sat_ext.defenses.criterion import Criterion
 from sat_ext.runtime.model import rows_of
 from sat_ext.threats import Ball
 
-# A model that sees one large radius alone learns to tell those images apart, and stays open below.
+# A model that meets only one large radius learns to spot those images, and falls to smaller ones.
 _LEAST_RADIUS = 0.35
-# Steps along one heap's gradient alone leave noise, and miss the drawings that a long attack finds.
+# Without momentum the pool stays noisy, and misses the smooth patterns that a long attack finds.
 _MOMENTUM = 0.7
 
 
@@ -35,7 +36,7 @@ class WarmAdversarialLoss(Criterion):
         **options: Those of `Criterion`, such as `threat`, `mean` and `std`.
     """
 
-    recipe: ClassVar = {"eps": 44 / 255}
+    command_defaults: ClassVar = {"eps": 44 / 255}
 
     def __init__(
         self,

@@ -38,12 +38,11 @@ class PixelSpace:
         return self.bounds[1] - self.bounds[0]
 
     def check_radius(self, eps: float, name: str = "eps", largest: float | None = None) -> None:
-        if not eps >= 0:
-            raise ValueError(f"{name} must be zero or positive, not {eps}")
-        if eps > (largest or self.span) * (1 + 1e-6):
+        if eps > (largest := largest or self.span) * (1 + 1e-6):
             raise ValueError(
-                f"{name}={eps:g} is wider than the pixel range {self.bounds} allows: "
-                f"for grey levels write {eps:g}/255, or pass bounds=(0, 255) if the images are so"
+                f"{name}={eps:g} is wider than the {largest:g} that the pixel range {self.bounds} "
+                f"allows: for grey levels write {eps:g}/255, or pass bounds=(0, 255) if the "
+                "images are so"
             )
 
     def check_images(self, x: Tensor) -> None:

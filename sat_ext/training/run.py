@@ -26,7 +26,7 @@ from sat_ext.records.results import RESULTS_FILE, Entry, Run
 from sat_ext.registry import NORMS
 from sat_ext.runtime import ranks
 from sat_ext.runtime.model import unwrap
-from sat_ext.tasks import Task, as_task
+from sat_ext.tasks import as_task
 from sat_ext.training.checkpoint import Position, RunFolder, identify
 from sat_ext.training.loop import Loop, Progress
 from sat_ext.training.probe import lay_out, probe
@@ -49,7 +49,8 @@ def train(
 ) -> dict[str, Any]:
     """Train `model` in place, leave it in eval mode, and return its entry for `results.json`.
 
-    Under `torch.distributed` every rank makes the same call.
+    It is for classification and segmentation: with a task of your own, use a criterion in your own
+    loop. Under `torch.distributed` every rank makes the same call.
 
     Args:
         model: Takes images in [0, 1], as those of `sat_ext.models.load_model` do.
@@ -62,7 +63,7 @@ def train(
         device: Where the model is moved; by default it stays.
         progress: Called as the steps go by, and after each epoch.
         plan: How to measure the trained model's robustness; None leaves `eps_uni` open.
-        attacking: Called as that goes on.
+        attacking: Called with the stage of that measurement, and with each radius that it tries.
 
     Raises:
         Diverged: The loss or the weights blew up. The last checkpoint is from before that.
@@ -174,11 +175,7 @@ def _set_aside(folder: Path) -> None:
 
 
 def prepare_step(
-    model: nn.Module,
-    data: Splits,
-    settings: Settings,
-    device: torch.device,
-    task: Task | None = None,
+    model: nn.Module, data: Splits, settings: Settings, device: torch.device
 ) -> tuple[Step, Loader]:
     """The step and the batches of a run, from resolved settings."""
     loader = Loader(
@@ -191,7 +188,7 @@ def prepare_step(
         world=ranks.world_size(),
     )
     x, y = (torch.stack([part, part]).to(device) for part in data.train[0])
-    task = as_task(task, None, model)
+    task = as_task(None, None, model)
     mode = probe(model, x, y, data.classes, settings.precision, task)
     return Step(model, data, settings, mode, task), loader
 

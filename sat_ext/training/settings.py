@@ -46,7 +46,7 @@ class Settings:
     sigma: float | None = _setting("The perturbed images' weight; for shared, 0.7.", ge=0, le=1)
     steps: int | None = _setting("How many steps the adversary takes; for shared, 4.", ge=1)
     step_size: float | None = _setting("The size of each step; for shared, 2 eps / steps.", ge=0)
-    pool_size: int | None = _setting("How many perturbations a round makes, or warm keeps.", ge=1)
+    pool_size: int | None = _setting("How many perturbations a round makes or warm keeps.", ge=1)
     pool_images: int | None = _setting("How many images each perturbation is fitted to.", ge=1)
     pool_epochs: int | None = _setting("How many epochs a round of a pool lasts.", ge=1)
     pool_passes: int = _setting("The most passes that DeepFool makes over its images.", 5, ge=1)
@@ -67,7 +67,7 @@ class Settings:
     fast: bool = _setting("Attack an accelerated model, and replay CUDA graphs.", True)
     seed: int = _setting("The seed of everything random.", 0, ge=0, lt=2**63)
     norm: str = _setting(f"The norm in which eps is measured: {' or '.join(NORMS)}.", "linf")
-    beta: float | None = _setting("The weight of the KL divergence in trades; 6.", ge=0)
+    beta: float | None = _setting("The weight of the KL divergence in trades; 6 by default.", ge=0)
 
     def __post_init__(self) -> None:
         if isinstance(self.milestones, list):  # As TOML and JSON give them.
@@ -109,7 +109,7 @@ class Settings:
         given = {name: value for name, value in vars(self).items() if value is not None}
         if self.defense == "none":
             given |= {"eps": 0.0, "sigma": 0.0}
-        if dense and not kind.segments:
+        if dense and not kind.takes_dense_labels:
             raise ValueError(f"the {self.defense} defense is for classification only")
         if self.norm != "linf" and "eps" not in given:
             raise ValueError(f"give eps: the default radius is for linf, not for {self.norm}")
@@ -121,8 +121,8 @@ class Settings:
 
     def used(self) -> list[str]:
         """Those of `DEFENSE_SETTINGS` that this defense reads: the ones its constructor names."""
-        named = DEFENSES[self.defense].named()
-        return [name for name in DEFENSE_SETTINGS if name.replace("norm", "eps") in named]
+        taken = DEFENSES[self.defense].arguments()
+        return [name for name in DEFENSE_SETTINGS if name.replace("norm", "eps") in taken]
 
     @property
     def round_epochs(self) -> int | None:

@@ -101,7 +101,7 @@ def _criterion(model: nn.Module, data: Splits, settings: Settings, task: Task) -
     """A defense gets the settings that its constructor names, and `data` or `classes` likewise."""
     kind = DEFENSES[settings.defense]
     offered = vars(settings) | {"data": data.train, "classes": data.classes}
-    options = {name: offered[name] for name in kind.named() if name in offered}
+    options = {name: offered[name] for name in kind.arguments() if name in offered}
     if "eps" in options:
         options["threat"] = NORMS[settings.norm](options.pop("eps"))
     common = {"label_smoothing": settings.label_smoothing, "fast": settings.fast}
