@@ -46,7 +46,7 @@ def _part(output: Any, choice: int | str | None) -> Any:
             raise ValueError(f"the model has no output {choice!r}, only {listed}")
         return parts[choice]
     # A scalar, such as a loss, cannot be the logits.
-    keys = [key for key, part in parts.items() if part is not None and getattr(part, "ndim", 1)]
+    keys = [key for key, part in parts.items() if getattr(part, "ndim", part is not None)]
     if not keys:
         raise TypeError(f"the model returned {type(output).__name__}, which holds no logits")
     named = [key for key in ("logits", "out") if key in keys]
