@@ -112,4 +112,5 @@ def test_autocast_and_inference_mode(device):
     with torch.autocast(device.type, torch.bfloat16):
         assert_close(run_every_op(every_op, ops, device), expected)
     with torch.inference_mode():
-        assert_close(run_every_op(every_op, ops, device)[:2], expected[:2])
+        for module in (ops, reference):
+            assert_close(run_every_op(every_op, module, device)[:2], expected[:2])

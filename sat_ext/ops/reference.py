@@ -181,7 +181,9 @@ def capped_cross_entropy_with_grad(
         )
         return loss.sum(), loss
 
-    grad, loss = torch.func.grad(total, has_aux=True)(logits.detach())
+    # In inference mode torch 2.11 would return zeros for the gradient.
+    with torch.inference_mode(False), torch.no_grad():
+        grad, loss = torch.func.grad(total, has_aux=True)(logits.detach())
     return loss, grad
 
 
