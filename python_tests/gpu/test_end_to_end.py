@@ -64,11 +64,11 @@ def test_shared_training_agrees_with_the_cpus(hardened):
 def test_evaluation_agrees_with_the_cpus(run, folder, hardened, monkeypatch):
     monkeypatch.chdir(folder)
     evaluate = "evaluate --model shared-cuda --no-analyses"
-    search = f"{evaluate} --rate 0.6 --budget 4000"
+    search = f"{evaluate} --rate 0.6"
     cpu, gpu = (run(search, device, f"radius-{device}") for device in ("cpu", "cuda"))
     assert "as a CUDA graph" in gpu["attack"]["execution"] and gpu["attack"]["reliable"]
     assert gpu["accuracy"] == pytest.approx(cpu["accuracy"], abs=0.005)
-    assert gpu["eps_uni"] == pytest.approx(cpu["eps_uni"], rel=0.15)
+    assert gpu["eps_uni"] == pytest.approx(cpu["eps_uni"], rel=0.1)
 
     proof = f"{evaluate} --perturbation radius-cuda/perturbation.safetensors"
     claimed, confirmed = (e["attack"]["scores"] for e in (gpu, run(proof, "cpu", "proof")))
