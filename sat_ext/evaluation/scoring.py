@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from sat_ext.accelerator import in_passes
+from sat_ext.accelerator import in_passes, joined
 from sat_ext.attacks import HeapAdversary, Perturbation
 from sat_ext.attacks.heap import NO_GRADIENT
 from sat_ext.data.digests import digests
@@ -22,6 +22,9 @@ from sat_ext.runtime.ranks import Ranks
 from sat_ext.runtime.transfer import to_lists
 from sat_ext.tasks import Task, as_task
 
+# A random model may draw once for a whole batch, as a random resize does. A score over a few
+# large batches would then be that of a few lucky draws.
+_IMAGES_A_DRAW = 4
 RANDOM = (
     "The model draws random numbers in eval mode, as when dropout is left on. Each image was "
     "scored under the same draws with and without the perturbation, so that is no fooling."
@@ -128,8 +131,13 @@ class Scorer:
         return Tally(task, self.source.labelled, target)
 
     def _output(self, x: Tensor, number: int) -> Any:
-        run = partial(infer, self.model, read=self.task.read)
-        return self.draws.run(number, partial(in_passes, run, x))
+        run = partial(in_passes, partial(infer, self.model, read=self.task.read))
+
+        def outputs() -> Any:
+            parts = x.split(_IMAGES_A_DRAW) if self.draws.noticed else [x]
+            return joined([run(part) for part in parts])
+
+        return self.draws.run(number, outputs)
 
     def _unseen(self, x: Tensor, fitted: Tensor | None) -> Tensor:
         if fitted is None:
