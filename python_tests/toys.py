@@ -73,3 +73,16 @@ def fashion():
             optimizer.step()
     test = data.test.subset(torch.arange(0, 2000, 5))
     return model.float().eval(), (x[::5], y[::5]), test.tensors()
+
+
+def quantised(model, x, kind="static"):
+    """`model` in 8-bit integers, calibrated on `x`: all layers, or if dynamic the linear ones."""
+    from torch.ao import quantization
+    from torch.ao.quantization import quantize_fx
+
+    if kind == "dynamic":
+        return quantization.quantize_dynamic(model, {nn.Linear})
+    mapping = quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
+    prepared = quantize_fx.prepare_fx(model, mapping, (x,))
+    prepared(x)
+    return quantize_fx.convert_fx(prepared)

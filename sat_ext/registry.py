@@ -43,6 +43,7 @@ METHODS = Registry(
         "spgd": "spgd:Spgd",
         "sga": "sga:Sga",
         "deepfool": "deepfool:DeepFool",
+        "scores": "score_search:ScoreSearch",
     },
 )
 

@@ -212,8 +212,10 @@ def test_without_labels_it_uses_the_predictions_and_says_so(monkeypatch, streame
     assert "predictions" in uap.notes[0] and evaluate(model, test, uap).fooling_rate > 0.99
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("flaw", ["rounds", "constant"])
+@pytest.mark.parametrize(
+    ("method", "flaw"),
+    [*((m, "rounds") for m in ("spgd", "sga", "deepfool")), *((m, "constant") for m in METHODS)],
+)
 def test_without_gradients_it_is_noise_and_says_so(method, flaw):
     model, data, _ = fashion()
     if flaw == "rounds":
@@ -221,7 +223,9 @@ def test_without_gradients_it_is_noise_and_says_so(method, flaw):
     else:
         model = Then(model, lambda z: torch.arange(10.0).expand(len(z), 10))
     uap = universal_attack(model, data, 0.2, method=method, budget=100)
-    assert not uap.reliable and "Unreliable" in uap.notes[0]
+    assert not uap.reliable and any(
+        "Unreliable" in note and "gradient" in note for note in uap.notes
+    )
     assert flaw == "constant" or uap.delta.abs().mean() == pytest.approx(0.2)
 
 

@@ -90,7 +90,7 @@ def test_a_weak_model_is_not_taken_for_a_broken_one():
 
 def test_a_model_without_gradients_is_not_called_robust(device):
     model, _, test, _ = halfspace(20)
-    model = Then(model, before=lambda x: (x * 255).round() / 255).to(device)
+    model = Then(model, before=torch.Tensor.detach).to(device)
     adversary = HeapAdversary(model, 0.3)
     with pytest.warns(UserWarning, match="did not work"):
         adversary(test[0].to(device), test[1])

@@ -24,6 +24,9 @@ def worker():
     test = x.flip(1), y
     assert evaluate(model, test, uap, across_ranks=True) == evaluate(model, test, uap)
 
+    by_scores = universal_attack(model, (x, y), 0.1, method="scores", budget=500, **together)
+    assert torch.equal(*values_of_all(by_scores.delta)) and by_scores.delta.any()
+
     # Shifted by one, so that no rank scores an image that it fits on itself.
     with pytest.raises(ValueError, match="20 of 20 test images"):
         universal_robustness(model, (x, y), (x[1:], y[1:]), **together)

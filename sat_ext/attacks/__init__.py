@@ -7,6 +7,7 @@ from sat_ext.attacks.perturbation import Perturbation
 from sat_ext.attacks.pgd import Pgd, PgdSettings, Steps
 from sat_ext.attacks.portfolio import Portfolio
 from sat_ext.attacks.problem import Problem
+from sat_ext.attacks.score_search import ScoreSearch
 from sat_ext.attacks.sga import Sga
 from sat_ext.attacks.spgd import Spgd
 from sat_ext.attacks.universal import universal_attack
@@ -21,6 +22,7 @@ __all__ = [
     "PgdSettings",
     "Portfolio",
     "Problem",
+    "ScoreSearch",
     "Sga",
     "Spgd",
     "Steps",

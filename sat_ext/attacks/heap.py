@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sat_ext.accelerator import Execution, is_capturing
 from sat_ext.attacks.pgd import Pgd, PgdSettings, Steps, moved
+from sat_ext.attacks.straight_through import rounds
 from sat_ext.runtime import ranks
 from sat_ext.runtime.model import infer, unwrap
 from sat_ext.runtime.pixels import PixelSpace, Statistic
@@ -19,8 +20,8 @@ from sat_ext.tasks import PAPER_CAP, Task, as_task
 from sat_ext.threats import Ball, Threat, as_threat
 
 NO_GRADIENT = (
-    "the attack did not work: the model gives it no gradient on most images, as when it rounds "
-    "or detaches its input, or its logits are huge"
+    "the attack did not work: the model gives it no gradient on most images, as when it "
+    "detaches its input or runs outside torch, or its logits are huge"
 )
 
 
@@ -121,6 +122,12 @@ class HeapAdversary:
         x_adv = ball.apply(x, delta, part)
         if not (self.has_gradients or is_capturing(x)) and size and self.eps:
             self._check_gradients(x_adv, target, moved(delta, start), part)
+            if not self.has_gradients:
+                if not self._pgd.straight_through and rounds(self._pgd.accelerator.model, x[:2]):
+                    self._pgd = self._pgd.through_rounding()
+                    if not spread:  # The other ranks may not join a second attempt.
+                        return self.perturb(x, target)
+                warnings.warn(NO_GRADIENT, stacklevel=3)
         return x_adv
 
     def _start(self, ball: Ball, images: int, part: int, spread: bool) -> Tensor:
@@ -144,8 +151,6 @@ class HeapAdversary:
                 held &= self.task.loss(output, target) < self.cap * count
             stuck = held & ~changed.repeat_interleave(part)[: len(held)]
             self.has_gradients = bool(2 * stuck.sum() <= held.sum())
-        if not self.has_gradients:
-            warnings.warn(NO_GRADIENT, stacklevel=4)
 
     def _output(self, x: Tensor) -> Any:
         return infer(self._pgd.accelerator.model, x, self.task.read)

@@ -13,6 +13,18 @@ NOISE_WINS = (
     "Unreliable: random noise of the same size did as well as the attack, so the model's "
     "gradients look unusable and a stronger perturbation may exist."
 )
+STRAIGHT_THROUGH = (
+    "The model rounds, so the attack passed its gradients straight through those steps."
+)
+SCORES_TOOK_OVER = "The model gives no gradient, so the search on scores alone took over."
+SCORES_ONLY = (
+    "Unreliable: a search on scores alone is weaker than one on gradients, so the model may be far "
+    "less robust than this. Attack its torch form too, and score that perturbation here."
+)
+MISLEADING = (
+    "Unreliable: the model's gradients point no better than chance, so the search on scores alone "
+    "ran as well. This is the better of the two, and a stronger perturbation may exist."
+)
 CUT_SHORT = (
     "Unreliable: the attack was cut short before it had stopped improving, so the model may be "
     "far less robust than this. Give it a larger budget."

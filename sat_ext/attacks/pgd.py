@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from sat_ext import ops
 from sat_ext.accelerator import Accelerator, Network, Objective, Tensors
+from sat_ext.attacks.straight_through import StraightThrough
 from sat_ext.tasks import Task
 from sat_ext.threats import Ball
 
@@ -49,6 +50,11 @@ class Pgd:
         self.accelerator = Accelerator(model, fast, task.read)
         self.gradients = 0
         """The input gradients taken so far, one an image. A forward pass counts as half."""
+        self.straight_through = isinstance(model, StraightThrough)
+
+    def through_rounding(self) -> "Pgd":
+        """The same loop, on gradients that pass straight through the model's rounding steps."""
+        return Pgd(StraightThrough(self.accelerator.model), self.task, self.accelerator.fast)
 
     def __call__(
         self,

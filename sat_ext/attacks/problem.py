@@ -17,6 +17,7 @@ from sat_ext.attacks.pgd import Pgd, PgdSettings, Steps, moved
 from sat_ext.data.sources import Data, Source
 from sat_ext.runtime.model import device_of, flops, infer, rows_of, unwrap
 from sat_ext.runtime.pixels import PixelSpace
+from sat_ext.runtime.randomness import RepeatedDraws
 from sat_ext.runtime.ranks import Ranks
 from sat_ext.runtime.transfer import to_tensor
 from sat_ext.tasks import Task
@@ -140,6 +141,14 @@ class Problem:
 
     def has_gradients(self, scale_free: bool) -> bool:
         """Whether most images have a gradient, under the margin or else the plain loss."""
+        return self.trial_step(scale_free) is not None
+
+    def trial_step(self, scale_free: bool) -> tuple[Tensor, tuple[Any, ...], Tensor, Tensor] | None:
+        """A few images, their objective's labels, a start for each, and its gradient's signs.
+
+        None means that most images have no gradient. A random model gets the draws that
+        `RepeatedDraws` has for the key 0.
+        """
         x, y = self._few
         # Predictions are never void or fooled already, but only with classes are they like labels.
         x, y = self.batches.labelled(x, None if self.classes else y)
@@ -151,11 +160,14 @@ class Problem:
         start = self.balls([self.largest / 255] * len(x)).noise(generator)
         ball, spent = self.balls([self.largest]), self.pgd.gradients
         steps = Steps(ball.radius[None] / 2)
-        delta, _ = self.pgd(PgdSettings(objective, 1), ball, steps, start, x, labels)
+        step = partial(self.pgd, PgdSettings(objective, 1), ball, steps, start, x, labels)
+        delta, _ = RepeatedDraws(x.device).run(0, step)
         self.pgd.gradients = spent
         # A targeted attack has rightly nothing to do for an image that is already at the target.
         share = moved(delta, start).float().mean()
-        return bool(self.ranks.broadcast(share) >= (0.5 if self.target is None else 0.1))
+        if self.ranks.broadcast(share) < (0.5 if self.target is None else 0.1):
+            return None
+        return x, labels, start, (delta - start).sign()
 
 
 def _parts(images: Tensor) -> list[slice]:

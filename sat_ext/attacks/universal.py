@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sat_ext.attacks import notes
+from sat_ext.attacks.masking import suited
 from sat_ext.attacks.method import Hints, Method, as_method
 from sat_ext.attacks.perturbation import Perturbation
 from sat_ext.attacks.problem import Problem
@@ -48,7 +49,8 @@ def universal_attack(
         eps: The radius in pixel units, short for `threat=Linf(eps)`.
         threat: What may be done to an image, such as `L2(5.0)`.
         task: What the model is for; by default classification or segmentation.
-        method: `portfolio`, `spgd` (the paper's), `sga` or `deepfool`; or such a `Method` object.
+        method: `portfolio`, `spgd` (the paper's), `sga`, `deepfool` or `scores` (forward passes
+            only); or such a `Method` object.
         budget: The input gradients to spend, one an image. By default it runs until it stalls.
         target: A class to predict, or for segmentation a scene [H, W]. None for any mistake.
         mask: Broadcasts against one image. The perturbation is exactly zero where it is.
@@ -70,13 +72,14 @@ def universal_attack(
         fast=fast,
     )
     method.check(problem)
-    doubts = [] if problem.has_gradients(method.scale_free) else [notes.NO_GRADIENT]
+    method, doubts = suited(problem, method)
+    sure = notes.reliable(doubts)
     delta, radius = method.fit(problem, problem.ball, Hints()), problem.threat.eps
-    candidates = torch.cat([delta, problem.noise(problem.balls([radius] * (8 if doubts else 1)))])
+    candidates = torch.cat([delta, problem.noise(problem.balls([radius] * (1 if sure else 8)))])
     scores, rates = problem.validate(candidates)
     best = scores.index(max(scores))
     # A small lead is chance: at a tiny or a huge radius all candidates are alike.
-    if rates[best] > rates[0] + 0.05 and not (doubts or problem.cut_short):
+    if rates[best] > rates[0] + 0.05 and sure and not problem.cut_short:
         doubts.append(notes.NOISE_WINS)
     found = as_perturbation(problem, candidates[best : best + 1], radius, method.name, doubts)
     if not problem.space.holds_bytes(problem.sample):

@@ -3,6 +3,7 @@
 import io
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from sat_ext.data import Split, Splits
 from sat_ext.data.digests import digests
 from sat_ext.data.sources import Source
 from sat_ext.data.splits import as_pixels
-from sat_ext.evaluation.ladder import pgd_accuracy, risk_ladder
+from sat_ext.evaluation.ladder import NoGradient, pgd_accuracy, risk_ladder
 from sat_ext.evaluation.outputs import model_id
 from sat_ext.evaluation.robustness import Trial, universal_robustness
 from sat_ext.evaluation.scores import require_above_chance
@@ -165,11 +166,14 @@ class _Assessment:
             analysed = best
             if "rate" in entry:
                 curve.append(analysed := self._fitted(best.eps / 2))
-            entry |= self._analyses(analysed.perturbation)
+            with suppress(NoGradient):  # A saved perturbation may come from another model.
+                entry |= self._analyses(analysed.perturbation)
         curve.sort(key=lambda trial: trial.eps)
 
         self.progress("scoring", None)
         notes = list(perturbation.notes)
+        if plan.analyses and best.eps > 0 and "ladder" not in entry:
+            notes.append("The analyses were skipped: they need gradients, and a reliable attack.")
         if self.left_out:
             notes.append(f"Left out {self.left_out:,} test images that it had been fitted on.")
         nothing = replace(perturbation, delta=perturbation.delta * 0)

@@ -9,11 +9,16 @@ from torch import Tensor, nn
 
 from sat_ext.attacks import Perturbation, PgdSettings, Problem, Steps
 from sat_ext.attacks.heap import NO_GRADIENT
+from sat_ext.attacks.masking import mend_gradients
 from sat_ext.data.sources import Data
 from sat_ext.runtime.model import unwrap
 from sat_ext.runtime.pixels import PixelSpace, Statistic
 from sat_ext.tasks import Task, as_task
 from sat_ext.threats import Threat, as_threat
+
+
+class NoGradient(ValueError):
+    """The model has no gradients that an attack on single images could follow."""
 
 
 def risk_ladder(
@@ -89,8 +94,10 @@ def _descend(problem: Problem, start: Tensor, levels: list[int], count: int) -> 
     """The success rate of `start`, and then of each level. Each divides the one before."""
     if count < 1:
         raise ValueError(f"steps must be at least 1, not {count}")
-    if not problem.has_gradients(scale_free=True):
-        raise ValueError(NO_GRADIENT)
+    if (useful := mend_gradients(problem)) is None:
+        raise NoGradient(NO_GRADIENT)
+    if not useful:
+        raise NoGradient("the attack did not work: its gradients point no better than chance")
     ball, radius, task = problem.ball, problem.ball.radius, problem.task
     shares = torch.linspace(1, 0.1, count, device=radius.device).to(radius).view(-1, *radius.shape)
     steps = Steps(shares * max(0.5, 4 / count) * radius)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sat_ext.attacks import Hints, Method, Perturbation, Problem, notes
+from sat_ext.attacks.masking import suited
 from sat_ext.attacks.method import as_method
 from sat_ext.attacks.universal import as_perturbation, for_bytes
 from sat_ext.data.sources import Data
@@ -141,18 +142,18 @@ class _Trials:
             met = f"The rate of {self.rate:.0%} is met with no perturbation at all."
             return self._result(clean, clean, clean, met)
 
-        if not problem.has_gradients(self.method.scale_free):
-            self.doubts.append(notes.NO_GRADIENT)
+        self.method, self.doubts = suited(problem, self.method)
+        blind = not notes.reliable(self.doubts)
         if self.method.finds_radius:
             self._minimise()
         else:
             search.bisect(self._attack, span, _depth(problem, self.method))
         noise = self._noise(best.eps if self._succeeds(best := self._best()) else span)
         if self._succeeds(noise):
-            self.doubts = self.doubts or [notes.NOISE_WINS]
+            self.doubts += [notes.NOISE_WINS] * notes.reliable(self.doubts)
             self.tried.append(noise)
             search.bisect(self._noise_succeeds, noise.eps)
-        elif notes.NO_GRADIENT in self.doubts:
+        elif blind:
             self.tried.append(noise)
         if self._succeeds(best := self._best()):
             return self._result(best, noise, clean)
