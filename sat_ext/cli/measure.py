@@ -48,11 +48,13 @@ def _measure(
     from sat_ext.evaluation.outputs import holding, run_of
     from sat_ext.evaluation.unseen import reading_of
     from sat_ext.runtime import ranks
+    from sat_ext.runtime.model import is_quantised
 
     analyses = command == "evaluate" if options.analyses is None else options.analyses
     arguments: Any = inputs.keywords() | dict(options) | more | {"analyses": analyses}
-    with on_device(device) as where:
+    with on_device(device) as chosen:
         network, splits, plan = load_for_attack(**arguments)
+        where = "cpu" if is_quantised(network) else chosen
         say_understood(splits, network, inputs.model, where)
         arguments |= reading_of(splits)
         with holding(out, command, **arguments), Display() as display:

@@ -4,7 +4,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from sat_ext.data import Split, Splits, TensorSplit
 from sat_ext.data.content import hashes
@@ -36,7 +38,9 @@ def run_of(command: str, data: Splits, models: list[Entry], **more: Any) -> resu
 
 def model_id(model: nn.Module) -> str:
     """The name by which runs know a model, wherever its weights have been moved or copied."""
-    return f"{checksum(model.state_dict().values()):08x}"
+    # A quantised layer's state also holds tuples of tensors, and dtypes.
+    tensors = (t for t in tree_leaves(list(model.state_dict().values())) if torch.is_tensor(t))
+    return f"{checksum(t.dequantize() if t.is_quantized else t for t in tensors):08x}"
 
 
 def _data_id(test: Split) -> str:

@@ -19,6 +19,7 @@ from sat_ext.models.checkpoints import (
     weights_file,
 )
 from sat_ext.models.model import Description, Model, Normalize
+from sat_ext.models.onnx import from_onnx
 from sat_ext.models.weights import load_weights
 from sat_ext.records.provenance import Provenance
 
@@ -46,7 +47,8 @@ def load_model(
 
     Args:
         spec: A built-in `NAME[:WIDTH]`, `torchvision/NAME`, `timm/NAME`, `hf/NAME`,
-            `package.module:factory`, or the folder of a trained run or of `save_pretrained`.
+            `package.module:factory`, `FILE.onnx`, or the folder of a trained run or of
+            `save_pretrained`.
         weights: A checkpoint or a run's folder, in place of the published weights.
         classes: The names or the number of the classes to train on. Where they are not the
             weights' own, the head is fresh and the description's `trained` is false.
@@ -114,6 +116,11 @@ def _resolve(
     spec: PathLike, weights: PathLike | None
 ) -> tuple[Architecture, Description, Path | None]:
     """The architecture, what is known of the model, and the file of its weights."""
+    if Path(spec).suffix.lower() == ".onnx":
+        if weights is not None:
+            raise ValueError(f"{spec} has its own weights; to load others, name an architecture")
+        exported = from_onnx(str(spec))
+        return exported, exported.description, None
     if isinstance(spec, str):
         path = None if weights is None else weights_file(weights)
         stored = read_description(path) if path else None
@@ -124,7 +131,8 @@ def _resolve(
     if not folder.exists():
         raise ValueError(
             f"{spec}: not a model's folder, torchvision/NAME, timm/NAME, hf/NAME, "
-            f"package.module:factory or one of {', '.join(BUILT_IN)}{nearest(str(spec), BUILT_IN)}"
+            f"package.module:factory, FILE.onnx or one of {', '.join(BUILT_IN)}"
+            f"{nearest(str(spec), BUILT_IN)}"
         )
     ours = (folder / MODEL_FILE).is_file() and read_description(folder / MODEL_FILE)
     if (folder / "config.json").is_file() and not ours:

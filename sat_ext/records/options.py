@@ -72,8 +72,8 @@ class Inputs(_Reading):
     )
     model: str = Field(
         description="resnet20, wrn50-2, fcn8s, small-cnn or small-fcn (each also as NAME:WIDTH), "
-        "torchvision/NAME, timm/NAME, hf/NAME, package.module:factory, or the folder of a trained "
-        "run or of save_pretrained."
+        "torchvision/NAME, timm/NAME, hf/NAME, package.module:factory, FILE.onnx, or the folder "
+        "of a trained run or of save_pretrained."
     )
     weights: str | None = described("Load the weights of this checkpoint or run's folder.")
     mean: Several[float] | None = described("The network expects this mean to be subtracted.")

@@ -24,6 +24,11 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrap(inner)
 
 
+def is_quantised(model: nn.Module) -> bool:
+    """Whether it has torch's 8-bit layers, which run on a CPU only and cannot learn."""
+    return any(hasattr(module, "_packed_params") for module in model.modules())
+
+
 def placement(model: nn.Module, x: Tensor) -> tuple[torch.device, torch.dtype]:
     """Where the model takes its input, and in which dtype: as `x`, if it has no weights."""
     tensors = chain(model.parameters(), model.buffers())

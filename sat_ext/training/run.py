@@ -25,7 +25,7 @@ from sat_ext.records.record import difference
 from sat_ext.records.results import RESULTS_FILE, Entry, Run
 from sat_ext.registry import NORMS
 from sat_ext.runtime import ranks
-from sat_ext.runtime.model import unwrap
+from sat_ext.runtime.model import is_quantised, unwrap
 from sat_ext.tasks import as_task
 from sat_ext.training.checkpoint import Position, RunFolder, identify
 from sat_ext.training.loop import Loop, Progress
@@ -75,6 +75,11 @@ def train(
         )
     if not data.labelled:
         raise ValueError(f"{data.name} has no labels to train on")
+    if is_quantised(unwrap(model)) or not list(model.parameters()):
+        raise ValueError(
+            "the model needs parameters to train, which a quantised or an ONNX model lacks: "
+            "train the floating-point model that it was made from"
+        )
     model = unwrap(model) if device is None else unwrap(model).to(device)
     device = next(model.parameters(), torch.empty(0)).device
     measuring = plan.identity(data) if plan else {}  # A mistake in it shows before the training.
