@@ -1,6 +1,7 @@
 """The manual's code runs, its links lead somewhere, and its tables are those of the results."""
 
 import copy
+import json
 import re
 import runpy
 from pathlib import Path
@@ -86,3 +87,9 @@ def test_a_table_shows_what_was_measured(sweep):
     table = runpy.run_path(str(ROOT / "benchmarks/tables.py"))["table"]
     page = (ROOT / "docs/results.md").read_text("utf-8")
     assert table(ROOT / "benchmarks/results" / f"{sweep}.json") in page
+
+
+def test_the_table_of_masked_gradients_shows_what_was_measured():
+    table = runpy.run_path(str(ROOT / "benchmarks/masking.py"))["table"]
+    runs = json.loads((ROOT / "benchmarks/results/masking.json").read_text())["runs"]
+    assert table(runs) in (ROOT / "docs/results.md").read_text("utf-8")
