@@ -48,7 +48,7 @@ __all__ = ["ops", "tasks", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("ops", "tasks"):
+    if name in ("attacks", "defenses", "evaluation", "ops", "tasks", "threats", "training"):
         return import_module(f"sat_ext.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'sat_ext' has no attribute {name!r}")

@@ -118,3 +118,35 @@ def test_mistakes_are_named():
         evaluate(nn.Flatten(), images(), task=Drift)
     with pytest.raises(ValueError, match="classification only"):
         universal_attack(nn.Flatten(), images(), 0.1, task=Drift(), method="deepfool")
+
+
+@pytest.mark.parametrize("form", ["dict", "tuple", "dataset", "loader"])
+def test_an_image_may_have_several_labels(device, form):
+    class Exceed(tasks.Task):
+        def loss(self, output, target):
+            low, rise = target.values() if isinstance(target, dict) else target
+            return output.mean(1) - low - rise
+
+        def success(self, output, target):
+            return self.loss(output, target) > 0
+
+    def data():
+        x = images()
+        y = {"low": x.mean((1, 2, 3)), "rise": torch.arange(40) / 100 + 0.005}
+        examples = [(x[i], {key: part[i] for key, part in y.items()}) for i in range(40)]
+        loader = torch.utils.data.DataLoader(examples, 7)
+        forms = {"dict": (x, y), "tuple": (x, tuple(y.values())), "loader": loader}
+        return forms.get(form, torch.utils.data.Subset(examples, range(40)))
+
+    model = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(16, eps=1e-12)).to(device)
+    uap = universal_attack(model, data(), 0.1, task=Exceed(), budget=500)
+    assert evaluate(model, data(), uap, task=Exceed()).success_rate == 0.25
+
+
+def test_a_success_that_is_no_count_is_refused():
+    class Unbounded(Drift):
+        def success(self, output, target):
+            return self.loss(output, target) + 2
+
+    with pytest.raises(ValueError, match="between 0 and its count"):
+        evaluate(nn.Flatten(), images(), task=Unbounded())

@@ -107,8 +107,7 @@ class _Boundaries:
     """The model's decision boundaries, as seen by a perturbation that keeps to the mask."""
 
     def __init__(self, problem: Problem, network: Network) -> None:
-        self.problem, self._network, scale = problem, network, problem.ball.scale
-        self._free = 1 if scale is None else scale > 0
+        self.problem, self._network = problem, network
 
     def logits(self, x: Tensor) -> Tensor:
         return self._linear(self._network.output(x))
@@ -138,13 +137,14 @@ class _Boundaries:
         # One copy of an image for each rival, so that a single pass gives all the normals.
         copies, own = (t.repeat_interleave(rivals, 0) for t in (x, classes[:, :1]))
         normals, _ = self._network.gradient(copies, (own, classes[:, 1:].reshape(-1, 1)), objective)
-        normals = normals.to(x.dtype) * self._free
+        normals = self.problem.ball.scaled(normals.to(x.dtype))  # Lengths are in pixel units.
         lengths = torch.linalg.vector_norm(normals, dim=tuple(range(1, x.ndim)))
         distances = (torch.cat(gaps)[:, 0].abs() / lengths).nan_to_num(math.inf, math.inf)
         distance, rival = distances.view(len(x), rivals).min(1)
         rows = torch.arange(len(x), device=x.device) * rivals + rival
         scale = (distance / lengths[rows]).view(-1, *[1] * (x.ndim - 1))
-        return (normals[rows] * scale).nan_to_num(0, 0, 0)  # No gradient, no step.
+        step = self.problem.ball.scaled(normals[rows] * scale)
+        return step.nan_to_num(0, 0, 0)  # No gradient, no step.
 
     def _linear(self, output: Tensor) -> Tensor:
         output = output.flatten(1).to(self.problem.ball.radius.dtype)

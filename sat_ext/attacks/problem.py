@@ -52,7 +52,7 @@ class Problem:
         threat.check(space, sample.shape[1:])
         self.sample = ranks.broadcast(sample)
         """A few fitting images."""
-        self._few = sample[:8], None if y is None else y[:8]
+        self._few = rows_of((sample, y), slice(8))
         self.ball = threat.ball(space, sample)
         self.largest = threat.largest(space, sample.shape[1:])
         self.cut_short = False

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import default_collate
 
 from sat_ext.data.transfer import upload
 
-Batch = tuple[Tensor, Tensor | None]
+Batch = tuple[Tensor, Any]
+"""Images, and their labels: None, a tensor, or a tuple or dict of tensors."""
 
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x")
 _LABEL_KEYS = ("labels", "label", "target", "targets", "mask", "masks", "y")
@@ -21,6 +23,11 @@ def as_batch(item: Any) -> Batch:
     x, y = _images_and_labels(item)
     if y is None:
         return x, None
+    # A task of the user's own may have several labels an image, each as a tensor over the batch.
+    if isinstance(y, Mapping):
+        return x, {key: as_batch((x, part))[1] for key, part in y.items()}
+    if isinstance(y, tuple | list) and y and all(_is_column(part, len(x)) for part in y):
+        return x, tuple(y)
     try:
         y = y if isinstance(y, Tensor) else torch.as_tensor(y, device="cpu")
     except (TypeError, ValueError, RuntimeError):
@@ -45,17 +52,21 @@ def rows(batch: Batch, which: slice | Tensor) -> Batch:
         return tensor[which if isinstance(which, slice) else upload(which, tensor.device)]
 
     x, y = batch
-    return pick(x), None if y is None else pick(y)
+    return pick(x), None if y is None else tree_map(pick, y)
 
 
 def joined(batches: Sequence[Batch]) -> Batch:
     xs, ys = zip(*batches, strict=True)
     _require_one_size({x.shape[1:] for x in xs})
-    return torch.cat(xs), None if ys[0] is None else torch.cat(ys)
+    return torch.cat(xs), None if ys[0] is None else tree_map(lambda *parts: torch.cat(parts), *ys)
 
 
 def nbytes(batch: Batch) -> int:
-    return sum(part.nbytes for part in batch if part is not None)
+    return sum(part.nbytes for part in tree_leaves(batch) if part is not None)
+
+
+def _is_column(part: Any, images: int) -> bool:
+    return isinstance(part, Tensor) and part.shape[:1] == (images,)
 
 
 def _images_and_labels(item: Any) -> tuple[Tensor, Any]:

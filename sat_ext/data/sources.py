@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset
 
 from sat_ext.data.batches import Batch, as_batch, joined, nbytes, rows
@@ -98,9 +99,10 @@ class Source:
                 if total > _MEMORY:
                     return self
             self._tensors = joined(parts)
-        x, y = self._tensors
         if fits_on(self.device, nbytes(self._tensors)):
-            self._tensors = x.detach().to(self.device), None if y is None else y.to(self.device)
+            self._tensors = tree_map_only(
+                Tensor, lambda t: t.detach().to(self.device), self._tensors
+            )
         return self
 
     def hold_out(self, count: int) -> Batch:
@@ -141,7 +143,11 @@ class Source:
     def _finish(self, batch: Batch) -> Batch:
         x, y = batch
         x = upload(x.detach(), self.device)
-        y = upload(y, self.device) if y is not None and self._gives_labels else None
+        y = (
+            tree_map_only(Tensor, partial(upload, device=self.device), y)
+            if self._gives_labels
+            else None
+        )
         return as_pixels(x) if self._from_split else x, y
 
 

@@ -110,8 +110,12 @@ class Tally:
             )
         if moments[-1] == 0:
             raise ValueError("every label is void, so there is nothing to score")
+        if not 0 <= moments[2] <= moments[5]:
+            raise ValueError(
+                "a task's success must lie between 0 and its count, which is 1 by default"
+            )
         rate, interval = _rate(moments)
-        own = {"fooling_rate": None if self.labelled or self.target is not None else rate}
+        own: Any = {"fooling_rate": None if self.labelled or self.target is not None else rate}
         return Scores(
             images=int(images),
             left_out=int(left_out),
