@@ -74,5 +74,5 @@ def test_per_image_attacks_see_through_rounding(device):
     eps, x, y = float(distances.median()), x.to(device), y.to(device)
     with warnings.catch_warnings(action="error"):
         x_adv = HeapAdversary(model, eps, steps=8, cap=None)(x, y)
-    assert model(x_adv).argmax(1).float().mean() == pytest.approx(0.5, abs=0.04)
+    assert model(x_adv).argmax(1).float().mean().item() == pytest.approx(0.5, abs=0.04)
     assert pgd_accuracy(model, (x, y), eps) == pytest.approx(0.5, abs=0.04)
