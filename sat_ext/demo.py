@@ -10,7 +10,6 @@ import torch
 from sat_ext.data import Splits, fashion_sample
 from sat_ext.data.scenes import fashion_scenes
 from sat_ext.evaluation.assessment import Plan, assess
-from sat_ext.evaluation.robustness import Trial
 from sat_ext.models import load_model, save_model
 from sat_ext.records.results import Entry
 from sat_ext.training.loop import Progress
@@ -58,10 +57,9 @@ def run_demo(
     out: Path,
     seed: int,
     device: torch.device,
-    training: Callable[[str], Callable[[Progress], None]],
-    attacking: Callable[[str], Callable[[str, Trial | None], None]],
+    progress: Callable[[Progress], None],
 ) -> Iterator[Entry]:
-    """Yield each model's entry. The last two arguments make progress callbacks from its name."""
+    """Yield each model's entry. `progress` is that of `train`."""
     torch.manual_seed(seed)
     channels, height, width = demo.data.shape
     start, description = load_model(
@@ -70,8 +68,8 @@ def run_demo(
     for number, (name, settings) in enumerate(demo.defenses.items()):
         model = copy.deepcopy(start) if number else start
         settings = replace(settings, seed=seed)
-        entry = train(model, demo.data, settings, name=name, device=device, progress=training(name))
+        entry = train(model, demo.data, settings, name=name, device=device, progress=progress)
         save_model(out / name, model, description)
         plan = replace(demo.plan, seed=seed)
-        measured = assess(model, demo.data, plan, out=out / name, progress=attacking(name))
+        measured = assess(model, demo.data, plan, out=out / name)
         yield Entry.parse(entry).measured(measured).but(folder=name)

@@ -38,5 +38,6 @@ def test_the_demo_hardens_a_model(tmp_path, capsys, monkeypatch):
         assert entry["accuracy"] == pytest.approx(right.double().mean().item(), abs=1e-3)
         assert f"{entry['accuracy']:.1%}" in printed
         with Image.open(out / name / "perturbation.png") as picture:
-            assert picture.getextrema()[1] - 128 == int(entry["eps_uni"] * 255 + 1e-4)
+            assert picture.getextrema()[1] - 128 == round(entry["attack"]["eps"] * 255)
+        assert entry["eps_uni"] <= entry["attack"]["eps"] + 1e-6 < 1.1 * entry["eps_uni"] + 1 / 255
     assert (out / "report.html").exists()

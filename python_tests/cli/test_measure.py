@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch
 from PIL import Image
 
 from sat_ext import L2, Perturbation
+from sat_ext.attacks import notes
 from sat_ext.cli import main
 from sat_ext.data import fashion_sample
 from sat_ext.evaluation import assessment
@@ -48,17 +50,37 @@ def test_evaluate_saves_the_proof_of_its_radius(run, tmp_path, capsys):
     found, (predicted, y) = entry(tmp_path), predictions(tmp_path)
     error = (predicted != y).float().mean().item()
     assert 0.6 <= found["attack"]["scores"]["success_rate"] == pytest.approx(error, abs=2e-3)
-    assert f"{found['eps_uni'] * 255:.3g} grey levels" in capsys.readouterr().out
+    low, high = (f"{end * 255:.3g}" for end in found["eps_uni_interval"])
+    printed, levels = capsys.readouterr().out, math.ceil(found["eps_uni"] * 255)
+    radius = f"{found['eps_uni'] * 255:.3g} grey levels (unreliable)"  # For so small a budget.
+    assert f"{radius}, 95% interval {low} to {high}" in printed and notes.CUT_SHORT in printed
+    assert float(low) < found["eps_uni"] * 255 < float(high)
+    assert found["attack"]["eps"] * 255 == pytest.approx(levels, abs=1)
+    levels = round(found["attack"]["eps"] * 255)
+    assert f"  {levels} grey levels, by portfolio" in printed
+    assert found["ladder"]["eps"] == found["attack"]["curve"][0]["eps"] < 0.7 * found["eps_uni"]
     assert found["pgd"]["accuracy"] < 1 - found["ladder"]["rungs"][-1]["rate"]
     examples = Examples.load(tmp_path / "examples.safetensors")
-    assert (
-        0 < np.abs(examples.perturbed.astype(int) - examples.images).max() <= found["eps_uni"] * 255
-    )
+    assert np.abs(examples.perturbed.astype(int) - examples.images).max() == levels
 
     again = tmp_path / "again"
     saved = str(tmp_path / "perturbation.safetensors")
     assert main(line("evaluate", run, again, "--perturbation", saved, "--no-analyses")) == 0
     assert entry(again)["attack"]["scores"] == found["attack"]["scores"]
+
+
+def test_too_few_test_images_make_any_score_unreliable(run, tmp_path, capsys):
+    few, many = tmp_path / "few", tmp_path / "many"
+    attack = ["--eps", "20/255", "--method", "spgd", "--budget", "1600", "--test-images", "12"]
+    assert main(line("attack", run, few, *attack)) == 0
+    assert not entry(few)["attack"]["reliable"]
+    assert entry(few)["attack"]["notes"] == [notes.FEW_TEST_IMAGES]
+    for text in (capsys.readouterr().out, (few / "report.html").read_text("utf-8")):
+        assert notes.FEW_TEST_IMAGES in text
+    saved = few / "perturbation.safetensors"
+    assert not Perturbation.load(saved).reliable
+    assert main(line("evaluate", run, many, "--perturbation", str(saved), "--no-analyses")) == 0
+    assert entry(many)["attack"]["reliable"] and not entry(many)["attack"]["notes"]
 
 
 def test_an_l2_radius_is_in_pixel_units_everywhere(run, tmp_path, capsys):

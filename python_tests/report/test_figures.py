@@ -31,6 +31,15 @@ def test_the_front_leaves_out_the_beaten_and_the_unreliable(run, entry):
     assert drawn[:4] == [[[0.9, 10], [0.8, 40]], [[0.9, 10]], [[0.8, 40]], [[0.7, 30]]]
 
 
+def test_the_front_shows_intervals_and_a_curve_its_doubts(run, entry):
+    sure = entry("a") | {"eps_uni_interval": [8 / 255, 13 / 255]}
+    results = load(run("r", sure, entry("b", reliable=False)))
+    (bars,) = report.pareto_front(results).axes[0].collections
+    np.testing.assert_allclose(bars.get_segments(), [[[0.9, 8], [0.9, 13]]])
+    (legend,) = report.error_against_radius(results).legends
+    assert [text.get_text() for text in legend.texts][:2] == ["a", "(unreliable) b"]
+
+
 def test_the_papers_points_appear_on_its_data_and_for_its_question_only(run, entry):
     ours = load(run("cifar", entry("m", classes=10), **CIFAR))
     assert any([0.8994, 44.08] in line for line in lines(report.pareto_front(ours).axes[0]))

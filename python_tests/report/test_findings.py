@@ -61,3 +61,23 @@ def test_a_few_of_many_include_the_baseline_and_the_choice(results):
 )
 def test_the_finding_of_one_model(run, entry, made, words):
     assert words in finding(load(run("one", entry("m", **made))))
+
+
+def test_an_unreliable_baseline_is_compared_with_nothing(run, entry):
+    plain = entry("plain", 0.93, 50, ("none", None, 0), reliable=False)
+    assert finding(load(run("r", plain, entry("hard", 0.9, 30)))).endswith(
+        "is “hard”, with 90.0% and 30 grey levels, leaving out 1 without a reliable radius."
+    )
+
+
+def test_an_unreliable_finding_gives_its_reason(run, entry):
+    notes = ["No labels.", "Unreliable: it was cut short. Give it more."]
+    found = finding(load(run("r", entry("m", reliable=False, notes=notes))))
+    assert found.endswith("; this is unreliable: it was cut short.")
+
+
+def test_models_are_compared_by_eps_uni_and_a_rate_goes_with_its_perturbation(run, entry):
+    a, b = entry("a", 0.9, 2.5, eps=3 / 255), entry("b", 0.88, 7.5, eps=8 / 255)
+    assert "took 7.5 grey levels, 3.0 times the 2.5" in finding(load(run("both", a, b)))
+    alone = finding(load(run("one", a)))
+    assert alone.startswith("One perturbation of 3 grey levels") and alone.endswith("ε_uni is 2.5.")

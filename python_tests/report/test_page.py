@@ -60,6 +60,12 @@ def test_results_with_parts_missing(run, entry, made, words):
     assert words in Page(write_report(run("r", entry("m", **made), names=names))).text
 
 
+def test_the_table_keeps_eps_uni_apart_from_the_saved_radius(run, entry):
+    model = entry("m", 0.9, 9.4, eps=10 / 255) | {"eps_uni_interval": [9 / 255, None]}
+    text = Page(write_report(run("r", model))).text
+    assert "ε_uni Accuracy Saved at Error rate" in text and "m 9.4 9 or more 90.0% 10 80.0%" in text
+
+
 def test_redrawing_drops_its_own_old_figures_only(run, entry):
     folder = run("r", entry("m"))
     write_report(folder)

@@ -31,6 +31,20 @@ def test_a_weaker_search_does_not_make_a_model_look_more_robust(run, entry):
     assert result.robustness == 40 and "Also searched in hard, e60" in result.attack.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("levels", "interval", "shown"),
+    [(60, [55, 65], 40), (38, [20, 60], 40), (38, [20, None], 40), (20, [18, 22], 20)],
+)
+def test_an_unreliable_search_is_shown_only_if_it_refutes(run, entry, levels, interval, shown):
+    def searched(name, levels, interval, **more):
+        ends = [end and end / 255 for end in interval]
+        return run(name, entry("m", 0.9, levels, **more) | {"id": "a", "eps_uni_interval": ends})
+
+    folders = searched("doubtful", levels, interval, reliable=False), searched("sure", 40, [37, 43])
+    (result,) = load(*folders)
+    assert (result.robustness, result.ranked) == (shown, shown == 40)
+
+
 def test_another_model_of_that_name_is_not_taken_for_it(run, entry):
     trained = run("hard", entry("hard", 0.87, False, ("shared", 64, 14)))
     measured = run("measured", entry("hard", 0.8701, 40), arguments={"model": "seed2/hard"})

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-import sat_ext
+import sat_ext.report
+from sat_ext.attacks.notes import FEW_TEST_IMAGES
 from sat_ext.cli import main
 from sat_ext.data import load_data
 from sat_ext.models import load_model
@@ -38,8 +39,12 @@ SHARED = '[[grid]]\nsharedness = 4\neps = ["8/255"]\n'
 @pytest.fixture(autouse=True)
 def _data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    labels = np.arange(60) % 2
-    noise = np.random.default_rng(0).integers(60, size=(60, 8, 8))
+    write_shades(60)
+
+
+def write_shades(count):
+    labels = np.arange(count) % 2
+    noise = np.random.default_rng(0).integers(60, size=(count, 8, 8))
     np.savez("=shades.npz", x=(noise + 60 + 70 * labels[:, None, None]).astype(np.uint8), y=labels)
 
 
@@ -49,7 +54,8 @@ def sweep(text, out="out"):
 
 def test_the_command_carries_on_past_a_failure_and_names_its_choice(tmp_path, capsys):
     diverging = '[[grid]]\ndefense = "none"\nlr = 1e30\n'
-    (tmp_path / "r.toml").write_text(RECIPE + diverging + SHARED)
+    (tmp_path / "r.toml").write_text(f"held_out = 0.7\n{RECIPE}{diverging}{SHARED}")
+    write_shades(160)  # A choice needs enough test images.
     command = ["sweep", "r.toml", "--out", "out", "--max-accuracy-loss", "99%"]
     assert main([*command, "--dry-run"]) == 0 and not (tmp_path / "out").exists()
     assert main(command) == 1
@@ -65,14 +71,27 @@ def test_the_command_carries_on_past_a_failure_and_names_its_choice(tmp_path, ca
     best = max(reliable, key=lambda row: (float(row["eps_uni_255"]), float(row["accuracy"])))
     assert f"is “{best['name']}”" in printed.splitlines()[-1]
 
-    test = load_data("=shades.npz").test
+    test = load_data("=shades.npz", held_out=0.7).test
     for row in rows:
         model, about = load_model(f"out/{row['name']}")
         saved = sat_ext.Perturbation.load(f"out/{row['name']}/spgd/perturbation.safetensors")
         scores = sat_ext.evaluate(model, test, saved)
         assert about.mean == (0.4,) and float(row["accuracy"]) == scores.clean_accuracy
         assert float(row["success_rate"]) == scores.success_rate
-        assert float(row["eps_uni_255"]) == pytest.approx(saved.eps * 255, abs=1e-3)
+        assert float(row["perturbation_eps_255"]) == pytest.approx(saved.eps * 255, abs=1e-3)
+        low, eps, high = (float(row[f"eps_uni{end}_255"] or "inf") for end in ("_low", "", "_high"))
+        assert low < eps <= high and eps - 1e-3 <= saved.eps * 255 == pytest.approx(eps, abs=2)
+
+
+def test_nothing_is_chosen_on_a_dozen_test_images(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sat_ext.report, "write_report", lambda *_, **__: None)
+    (tmp_path / "r.toml").write_text(RECIPE + SHARED)
+    assert main(["sweep", "r.toml", "--out", "out"]) == 0
+    *lines, choice = capsys.readouterr().out.splitlines()
+    assert "No model" in choice and sum(FEW_TEST_IMAGES in line for line in lines) == 2
+    with open("out/results.csv", encoding="utf-8-sig") as file:
+        for row in csv.DictReader(file):
+            assert row["reliable"] == "False" and FEW_TEST_IMAGES in row["doubts"]
 
 
 def test_a_restart_does_only_what_is_missing_and_ends_the_same(tmp_path):

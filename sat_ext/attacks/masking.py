@@ -103,6 +103,9 @@ class _Both(Method):
     name: ClassVar[str] = Portfolio.name
     finds_radius: ClassVar[bool] = True
 
+    def work(self, problem: Problem) -> float:
+        return sum(method.work(problem) for method in self._methods())
+
     def fit(self, problem: Problem, ball: Ball, hints: Hints) -> Tensor:
         if hints.state is not None:
             method, state = hints.state

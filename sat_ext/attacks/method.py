@@ -12,6 +12,7 @@ from sat_ext.registry import METHODS
 from sat_ext.threats import Ball
 
 MOST_GRADIENTS = 10**8
+_USUAL_GRADIENTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ class Method(ABC):
         suits = problem.classes and not problem.task.dense and problem.target is None
         if self.needs_classifier and not suits:
             raise ValueError(f"{self.name} attacks classification only, and takes no target")
+
+    def work(self, problem: Problem) -> float:
+        """About how many gradients one `fit` takes. It serves only to estimate the time."""
+        return self.budget or _USUAL_GRADIENTS
 
     @abstractmethod
     def fit(self, problem: Problem, ball: Ball, hints: Hints) -> Tensor:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from sat_ext import ops
 from sat_ext.accelerator import Accelerator, Network, Objective, Tensors
 from sat_ext.attacks.straight_through import StraightThrough
+from sat_ext.runtime import meter
 from sat_ext.tasks import Task
 from sat_ext.threats import Ball
 
@@ -48,9 +49,18 @@ class Pgd:
     def __init__(self, model: nn.Module, task: Task, fast: bool = True) -> None:
         self.task = task
         self.accelerator = Accelerator(model, fast, task.read)
-        self.gradients = 0
-        """The input gradients taken so far, one an image. A forward pass counts as half."""
+        self._gradients = 0
         self.straight_through = isinstance(model, StraightThrough)
+
+    @property
+    def gradients(self) -> int:
+        """The input gradients taken so far, one an image. A forward pass counts as half."""
+        return self._gradients
+
+    @gradients.setter
+    def gradients(self, count: int) -> None:
+        meter.spend(max(count - self._gradients, 0))
+        self._gradients = count
 
     def through_rounding(self) -> "Pgd":
         """The same loop, on gradients that pass straight through the model's rounding steps."""

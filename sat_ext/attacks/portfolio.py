@@ -10,6 +10,7 @@ from torch import Tensor
 from sat_ext.attacks.method import Hints, Method
 from sat_ext.attacks.problem import Problem
 from sat_ext.attacks.restarts import Restarts, Schedule, Style
+from sat_ext.runtime import meter
 from sat_ext.threats import Ball
 
 _PROBE = Schedule(20, 10, 0.6, 0.3, adaptation=0.2, delay=2)
@@ -44,6 +45,9 @@ class Portfolio(Method):
     scale_free: ClassVar[bool] = True
     finds_radius: ClassVar[bool] = True
 
+    def work(self, problem: Problem) -> float:
+        return _Run(problem, self.budget, problem.task.goal, adaptive=False).planned
+
     def fit(self, problem: Problem, ball: Ball, hints: Hints) -> Tensor:
         run = _Run(problem, self.budget, hints.goal or problem.task.goal, adaptive=False)
         if hints.start is None:
@@ -67,7 +71,8 @@ class _Run:
         self._worth = _DENSE_IMAGES if problem.task.dense else 1
         whole = _STANDARD / self._worth
         standard = whole * min(max(_STANDARD_FLOPS / problem.flops / whole, _LEAST_EFFORT), 1)
-        self.effort = (budget or standard) / whole
+        self.planned = budget or standard
+        self.effort = self.planned / whole
         self.ample = (budget or standard) >= standard / 2
         least, most = (factor * standard for factor in _CEILING)
         self.ceiling = problem.gradients + min(max(_CEILING_FLOPS / problem.flops, least), most)
@@ -104,6 +109,7 @@ class _Run:
             if self.budget or problem.gradients + 2 * (problem.gradients - before) > self.ceiling:
                 problem.cut_short = True
                 return best
+            meter.expect(2 * (problem.gradients - before) / problem.ranks.world, more=True)
             more *= 2
 
 

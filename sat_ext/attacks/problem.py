@@ -15,6 +15,7 @@ from sat_ext.accelerator import Accelerator, in_passes, joined
 from sat_ext.attacks.batches import Batches
 from sat_ext.attacks.pgd import Pgd, PgdSettings, Steps, moved
 from sat_ext.data.sources import Data, Source
+from sat_ext.runtime import meter
 from sat_ext.runtime.model import device_of, flops, infer, rows_of, unwrap
 from sat_ext.runtime.pixels import PixelSpace
 from sat_ext.runtime.randomness import RepeatedDraws
@@ -81,6 +82,7 @@ class Problem:
 
     def output(self, x: Tensor) -> Any:
         """What the user's own model returns, as the task reads it."""
+        meter.spend(meter.FORWARD * len(x))
         return in_passes(partial(infer, self.model, read=self.task.read), x)
 
     def balls(self, radii: Sequence[float]) -> Ball:

@@ -35,6 +35,10 @@ class Sga(Method):
     """The size of every step, as a share of the radius."""
     cap: float | None = 9.0
 
+    def work(self, problem: Problem) -> float:
+        images = (problem.batches.source.count or _EPOCH_IMAGES) * problem.ranks.world
+        return self.budget or _EPOCHS * min(images, _EPOCH_IMAGES) * self.passes
+
     def fit(self, problem: Problem, ball: Ball, hints: Hints) -> Tensor:
         radius = ball.radius
         own = radius.new_full((), problem.batches.source.count or _EPOCH_IMAGES)

@@ -36,6 +36,9 @@ class Spgd(Method):
     momentum: float = 0.0
     cap: float | None = PAPER_CAP
 
+    def work(self, problem: Problem) -> float:
+        return self.budget or self.steps * (self.batch_size or _DEFAULTS[problem.task.dense][0])
+
     def fit(self, problem: Problem, ball: Ball, hints: Hints) -> Tensor:
         batch_size, gamma, beta = _DEFAULTS[problem.task.dense]
         count, radius = self.steps, ball.radius

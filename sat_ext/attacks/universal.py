@@ -14,6 +14,7 @@ from sat_ext.attacks.method import Hints, Method, as_method
 from sat_ext.attacks.perturbation import Perturbation
 from sat_ext.attacks.problem import Problem
 from sat_ext.data.sources import Data
+from sat_ext.runtime import meter
 from sat_ext.runtime.model import unwrap
 from sat_ext.runtime.pixels import PixelSpace, Statistic
 from sat_ext.tasks import Task, as_task
@@ -74,6 +75,7 @@ def universal_attack(
     method.check(problem)
     method, doubts = suited(problem, method)
     sure = notes.reliable(doubts)
+    meter.expect(method.work(problem) / problem.ranks.world)
     delta, radius = method.fit(problem, problem.ball, Hints()), problem.threat.eps
     candidates = torch.cat([delta, problem.noise(problem.balls([radius] * (1 if sure else 8)))])
     scores, rates = problem.validate(candidates)

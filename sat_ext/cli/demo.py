@@ -18,21 +18,22 @@ def demo(
     seed: Annotated[int, option("The seed of everything random.", min=0)] = 0,
 ) -> None:
     """Train, attack and harden small models on a built-in sample. It needs no network."""
-    from sat_ext.cli.devices import on_device
-    from sat_ext.demo import classification, run_demo, segmentation
-    from sat_ext.evaluation.outputs import holding, run_of
+    out = out or Path("runs", "demo-segmentation" if task == "segmentation" else "demo")
+    with Display() as display:
+        from sat_ext.cli.devices import on_device
+        from sat_ext.demo import classification, run_demo, segmentation
+        from sat_ext.evaluation.outputs import holding, run_of
 
-    dense = task == "segmentation"
-    out = out or Path("runs", "demo-segmentation" if dense else "demo")
-    chosen = segmentation() if dense else classification()
-    data, entries = chosen.data, []
-    say(data.describe())
-    # Any demo may replace another: it takes a minute to have the old one back.
-    with on_device(device) as where, holding(out, "demo"), Display() as display:
-        for entry in run_demo(chosen, out, seed, where, display.steps, display.trials):
-            entries.append(entry)
-            run_of("demo", data, entries, arguments={"seed": seed}).save(out)
-            say(f"{len(entries)}/{len(chosen.defenses)} {entry.name}: trained and attacked")
+        chosen = segmentation() if task == "segmentation" else classification()
+        data, entries, names = chosen.data, [], list(chosen.defenses)
+        say(data.describe())
+        # Any demo may replace another: it takes a minute to have the old one back.
+        with on_device(device) as where, holding(out, "demo"):
+            display.idle, measured = "preparing", run_demo(chosen, out, seed, where, display.steps)
+            for name, entry in zip(display.runs(names), measured, strict=True):
+                entries.append(entry)
+                run_of("demo", data, entries, arguments={"seed": seed}).save(out)
+                say(f"{len(entries)}/{len(names)} {name}: trained and attacked")
     say("")
     say_table(entries)
     say(f"the models, their perturbations as pictures and the results are in {out}")

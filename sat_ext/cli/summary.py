@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from sat_ext.data import Splits
     from sat_ext.models import Model
 
+_ROUNDED = "eps_uni rounded up, so that it works in 8-bit files"
+
 
 def say_understood(data: "Splits", model: "Model", name: str, device: object) -> None:
     """The first lines of a command, by which a user sees a misreading before any work is done."""
@@ -27,11 +29,12 @@ def say_details(entry: Entry) -> None:
     if attack := entry.attack:
         scores, unit, (low, high) = attack.scores, attack.unit, attack.scores.interval
         if entry.rate:
-            rows[f"eps_uni at {entry.rate:.0%}"] = entry.radius(words=True)
+            rows[f"eps_uni at {entry.rate:.0%}"] = _eps_uni(entry)
         rows["perturbation"] = f"{unit.format(attack.eps)}, by {attack.method}"
+        rows["perturbation"] += f"; {_ROUNDED}" * entry.rounded_up
         rows[attack.success_name] = (
             f"{scores.success_rate:.1%} (95% interval {low:.1%} to {high:.1%}) "
-            f"on {scores.images:,} held-out images"
+            f"on {scores.images:,} held-out images{' (unreliable)' * (not attack.reliable)}"
         )
         rows["  under random noise"] = f"{attack.noise_rate:.1%}"
         rows.setdefault("fooling rate", f"{scores.fooling_rate:.1%}")
@@ -52,24 +55,34 @@ def say_details(entry: Entry) -> None:
 
 def say_table(entries: Sequence[Entry]) -> None:
     """One line for each model, all of which were searched in one way."""
-    rows = [
-        ["model", "mean IoU" if entries[0].mean_iou else "accuracy", "eps_uni", "attack", "noise"]
-    ]
+    quality = "mean IoU" if entries[0].mean_iou else "accuracy"
+    rows, doubts = [["model", quality, "eps_uni", "95% interval", "saved", "attack", "noise"]], []
     for entry in entries:
         attack = entry.attack
         assert attack is not None
         rates = (f"{rate:.1%}" for rate in (attack.scores.success_rate, attack.noise_rate))
-        rows.append([entry.name, f"{entry.mean_iou or entry.accuracy:.1%}", entry.radius(), *rates])
+        radii = entry.radius(), entry.interval(), attack.unit.number(attack.eps)
+        rows.append([entry.name, f"{entry.mean_iou or entry.accuracy:.1%}", *radii, *rates])
+        doubts += [f"{entry.name}: {attack.doubts}"] * (not attack.reliable)
         meaning = f"in {attack.unit.words}, at which the {attack.success_name} is {entry.rate:.0%}"
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     for name, *cells in rows:
         say("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]))
     say(f"eps_uni: the smallest radius found, {meaning}.")
-    say("attack, noise: that rate under the perturbation, and under random noise of its size.")
+    rounded = f"; {_ROUNDED}" * any(entry.rounded_up for entry in entries)
+    say(f"saved: the radius of the saved perturbation{rounded}.")
+    say("attack, noise: that rate under this perturbation, and under random noise of its size.")
+    for line in doubts:
+        say(line)
 
 
 def brief(entry: Entry) -> str:
-    return f"accuracy {_clean(entry)}, eps_uni {entry.radius(words=True)}"
+    doubts = f". {entry.attack.doubts}" if entry.attack and entry.attack.doubts else ""
+    return f"accuracy {_clean(entry)}, eps_uni {_eps_uni(entry)}{doubts}"
+
+
+def _eps_uni(entry: Entry) -> str:
+    return entry.radius(words=True) + f", 95% interval {entry.interval()}" * bool(entry.interval())
 
 
 def _clean(entry: Entry) -> str:

@@ -27,31 +27,33 @@ def sweep(
     device: Device = None,
 ) -> int:
     """Train and attack a grid of defenses. The same command skips the runs that are finished."""
-    from sat_ext.cli.devices import on_device
-    from sat_ext.report import comparisons, load
-    from sat_ext.report.findings import choice
-    from sat_ext.runtime import ranks
-    from sat_ext.sweep import Sweep, read_recipe
-    from sat_ext.sweep.table import CSV_FILE
+    with Display() as display:
+        from sat_ext.cli.devices import on_device
+        from sat_ext.report import comparisons, load
+        from sat_ext.report.findings import choice
+        from sat_ext.runtime import ranks
+        from sat_ext.sweep import Sweep, read_recipe
+        from sat_ext.sweep.table import CSV_FILE
 
-    read = read_recipe(recipe, data=data, model=model, max_accuracy_loss=max_accuracy_loss)
-    with on_device(device) as where:
-        work = Sweep(read, out, where)
-        say_understood(work.data, work.start, read.inputs["model"], where)
-        count, first = len(work.cells), ranks.rank() == 0
-        say(
-            f"{count} runs (the starting model, and {count - 1} from "
-            f"{len(read.grid)} combinations), each attacked by "
-            f"{', '.join(attack.folder for attack in read.attacks)}; "
-            f"{len(work.finished)} finished, {count - len(work.finished)} to do"
-        )
-        if dry_run:
-            for name in work.cells:
-                say(f"  {name}{' (finished)' * (name in work.finished)}")
-            say(f"the recipe is {find_recipe(recipe)}")
-            return 0
-        with Display() as display:
-            for number, (name, outcome) in enumerate(work.run(display.steps, display.trials), 1):
+        read = read_recipe(recipe, data=data, model=model, max_accuracy_loss=max_accuracy_loss)
+        with on_device(device) as where:
+            work = Sweep(read, out, where)
+            say_understood(work.data, work.start, read.inputs["model"], where)
+            count, first = len(work.cells), ranks.rank() == 0
+            say(
+                f"{count} runs (the starting model, and {count - 1} from "
+                f"{len(read.grid)} combinations), each attacked by "
+                f"{', '.join(attack.folder for attack in read.attacks)}; "
+                f"{len(work.finished)} finished, {count - len(work.finished)} to do"
+            )
+            if dry_run:
+                for name in work.cells:
+                    say(f"  {name}{' (finished)' * (name in work.finished)}")
+                say(f"the recipe is {find_recipe(recipe)}")
+                return 0
+            display.idle, names = "preparing", display.runs(list(work.cells), work.finished)
+            outcomes = zip(names, work.run(display.steps), strict=True)
+            for number, (name, (_, outcome)) in enumerate(outcomes, 1):
                 if isinstance(outcome, Exception):
                     say(f"{number}/{count} {name} failed: {explain(outcome) or repr(outcome)}")
                     continue

@@ -1,9 +1,10 @@
 """`sat-ext train`"""
 
+from functools import partial
 from typing import Annotated
 
 from sat_ext.cli.options import Budget, Device, Out, grouped, option
-from sat_ext.cli.progress import Display, say
+from sat_ext.cli.progress import Display, say, say_trial
 from sat_ext.cli.report import say_report
 from sat_ext.cli.summary import say_details, say_understood
 from sat_ext.records.options import Inputs
@@ -21,18 +22,19 @@ def train(
     device: Device = None,
 ) -> None:
     """Train a model, or harden a trained one. The same command resumes a run that was stopped."""
-    from sat_ext.cli.devices import on_device
-    from sat_ext.evaluation.assessment import Plan
-    from sat_ext.training import run
-    from sat_ext.training.inputs import load_for_training
+    with Display() as display:
+        from sat_ext.cli.devices import on_device
+        from sat_ext.evaluation.assessment import Plan
+        from sat_ext.training import run
+        from sat_ext.training.inputs import load_for_training
 
-    plan = Plan(norm=settings.norm, budget=budget, seed=settings.seed, fast=settings.fast)
-    with on_device(device) as where:
-        network, description, splits = load_for_training(
-            **inputs.keywords(), seed=settings.seed, resuming=out
-        )
-        say_understood(splits, network, description.spec, where)
-        with Display() as display:
+        plan = Plan(norm=settings.norm, budget=budget, seed=settings.seed, fast=settings.fast)
+        with on_device(device) as where:
+            network, description, splits = load_for_training(
+                **inputs.keywords(), seed=settings.seed, resuming=out
+            )
+            say_understood(splits, network, description.spec, where)
+            display.idle = "preparing"
             entry = run.train(
                 network,
                 splits,
@@ -40,9 +42,9 @@ def train(
                 out=out,
                 description=description,
                 device=where,
-                progress=display.training,
+                progress=partial(display.training, then_attacks=measure),
                 plan=plan if measure else None,
-                attacking=display.trials(),
+                attacking=say_trial,
             )
     say_details(Entry.parse(entry))
     say(f"the model and its results are in {out}")

@@ -19,6 +19,7 @@ from sat_ext.data.listing import note_unused
 from sat_ext.data.options import DataOptions
 from sat_ext.data.splits import Augment, Split, Splits, TensorSplit, decode_all, without_copies
 from sat_ext.data.workers import read_ahead
+from sat_ext.runtime import meter
 
 Headers = Mapping[Path, images.Header]
 
@@ -96,7 +97,8 @@ class FileSplit(Split):
 def open_files(root: Path, layout: Layout, options: DataOptions) -> Splits:
     """Check every file, divide the examples, and decode them now if they fit in memory."""
     examples = [example for part in layout.parts.values() for example in part]
-    headers = dict(zip((e.image for e in examples), read_ahead(_inspect, examples), strict=True))
+    inspected = meter.counted("checking files", read_ahead(_inspect, examples), len(examples))
+    headers = dict(zip((e.image for e in examples), inspected, strict=True))
     pixels = _check_depth(headers, options)
     if layout.also_read is not None:
         masks = (label for _, label in examples if isinstance(label, Path))

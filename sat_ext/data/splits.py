@@ -16,6 +16,7 @@ from sat_ext.data.division import note_copies
 from sat_ext.data.options import DataOptions
 from sat_ext.data.workers import read_ahead
 from sat_ext.ops.arguments import VOID_LABEL
+from sat_ext.runtime import meter
 
 VOID = VOID_LABEL
 """The dense label of a pixel that belongs to no class."""
@@ -74,7 +75,7 @@ class Split(Dataset[tuple[Tensor, Tensor]], ABC):
     def _digest_all(self) -> Tensor:
         digests = torch.empty(len(self), DIGEST_BYTES, dtype=torch.uint8, device="cpu")
         found = read_ahead(lambda i: digests_of(self._original(i)[None]), range(len(self)))
-        for row, digest in enumerate(found):
+        for row, digest in enumerate(meter.counted("identifying images", found, len(self))):
             digests[row] = digest[0]
         return digests
 
@@ -216,6 +217,7 @@ def decode_all(
     image, label = split.read(0)
     pixels = image.new_empty(len(split), height, width, channels, device=device).permute(0, 3, 1, 2)
     labels = label.new_empty(len(split), *label.shape, device=device)
-    for index, (image, label) in enumerate(read_ahead(split.read, range(len(split)), workers)):
+    read = read_ahead(split.read, range(len(split)), workers)
+    for index, (image, label) in enumerate(meter.counted("reading images", read, len(split))):
         pixels[index], labels[index] = image, label
     return TensorSplit(pixels, labels)

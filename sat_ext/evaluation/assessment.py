@@ -1,6 +1,7 @@
 """Everything that the commands measure of one model, as its entry in `results.json`."""
 
 import io
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from sat_ext.attacks.method import Method, as_method
-from sat_ext.attacks.notes import NO_GRADIENT
+from sat_ext.attacks.notes import FEW_TEST_IMAGES, NO_GRADIENT, reliable
 from sat_ext.attacks.perturbation import Perturbation
 from sat_ext.attacks.universal import universal_attack
 from sat_ext.data import Split, Splits
@@ -22,9 +23,9 @@ from sat_ext.data.sources import Source
 from sat_ext.data.splits import as_pixels
 from sat_ext.evaluation.ladder import NoGradient, pgd_accuracy, risk_ladder
 from sat_ext.evaluation.outputs import model_id
-from sat_ext.evaluation.robustness import Trial, universal_robustness
-from sat_ext.evaluation.scores import require_above_chance
-from sat_ext.evaluation.scoring import Scorer, evaluate
+from sat_ext.evaluation.robustness import Robustness, Trial, universal_robustness
+from sat_ext.evaluation.scores import Scores, require_above_chance
+from sat_ext.evaluation.scoring import RANDOM, Scorer, evaluate
 from sat_ext.evaluation.unseen import unseen
 from sat_ext.examples import EXAMPLES_FILE, Examples
 from sat_ext.files import write_file
@@ -32,14 +33,16 @@ from sat_ext.records import results
 from sat_ext.records.results import Entry
 from sat_ext.records.tensors import checksum
 from sat_ext.registry import NORMS
-from sat_ext.runtime import ranks
-from sat_ext.runtime.model import infer
+from sat_ext.runtime import meter, ranks
+from sat_ext.runtime.model import infer, unwrap
 from sat_ext.runtime.pixels import PixelSpace
-from sat_ext.tasks import Classification, Segmentation
+from sat_ext.tasks import Classification, Segmentation, as_task
 from sat_ext.tasks.logits import fit_to_labels, logits_of
 
 PERTURBATION_FILE = "perturbation.safetensors"
 _SHOWN_RADII = 5
+_PGD_STEPS = 20
+_CLEAN, _ATTACK, _ANALYSES, _CONTROL = "scoring", "attacking", "analysing", "scoring noise"
 
 
 @dataclass(frozen=True)
@@ -85,12 +88,12 @@ def assess(
     plan: Plan = Plan(),
     *,
     out: Path | None = None,
-    progress: Callable[[str, Trial | None], None] = lambda *_: None,
+    progress: Callable[[Trial], None] | None = None,
 ) -> Entry:
     """Attack `model` on the training split, and score it on the test split.
 
-    `out` gets the perturbation, a picture of it and the examples. `progress` is told what begins,
-    or which trial has ended. Under `torch.distributed` every rank makes the same call.
+    `out` gets the perturbation, a picture of it and the examples. `progress` is told each trial of
+    a search. Under `torch.distributed` every rank makes the same call.
     """
     data = unseen(data, getattr(model, "provenance", None))
     on_gpu = any(parameter.is_cuda for parameter in model.parameters())
@@ -111,19 +114,53 @@ def _not_fitted_on(test: Split, perturbation: Perturbation | None) -> Split:
     return test.subset((~seen).nonzero()[:, 0]) if seen.any() else test
 
 
+def _judged(trial: Trial) -> Trial:
+    """With the doubt that too few test images cast, in place of any that earlier ones did."""
+    was = trial.perturbation
+    notes = [note for note in was.notes if note != FEW_TEST_IMAGES]
+    sound = was.reliable or (FEW_TEST_IMAGES in was.notes and reliable(notes))
+    conclusive = trial.scores.conclusive
+    notes += [FEW_TEST_IMAGES] * (not conclusive)
+    return Trial(replace(was, notes=tuple(notes), reliable=sound and conclusive), trial.scores)
+
+
+class _Analyses:
+    """The ladder and PGD attack every image many times, so large images get a shorter form."""
+
+    def __init__(self, test: Split, dense: bool) -> None:
+        fitting = max((1 << 22) // math.prod(test.shape), 2)
+        self.batch_size = min(1 << fitting.bit_length() - 1, 4 if dense else 64)
+        self.few = test.spread(self.batch_size * ranks.world_size() * (2 if fitting > 128 else 1))
+        self.steps = 10 if fitting >= 64 or dense else 5
+        each = self.batch_size.bit_length() * (self.steps + meter.FORWARD) + _PGD_STEPS
+        self.work = len(self.few) * each / ranks.world_size()
+
+    def __call__(self, model: nn.Module, found: Perturbation, **common: Any) -> dict[str, Any]:
+        few, size = self.few, self.batch_size
+        rungs = risk_ladder(model, few, found, batch_size=size, steps=self.steps, **common)
+        both = {"eps": found.eps, "images": len(few)}
+        ladder = [{"sharedness": sharedness, "rate": rate} for sharedness, rate in rungs.items()]
+        accuracy = pgd_accuracy(model, few, threat=found.threat, steps=_PGD_STEPS, **common)
+        return {"ladder": both | {"rungs": ladder}, "pgd": both | {"accuracy": accuracy}}
+
+
 class _Assessment:
     def __init__(
         self,
         model: nn.Module,
         data: Splits,
         plan: Plan,
-        progress: Callable[[str, Trial | None], None],
+        progress: Callable[[Trial], None] | None,
     ) -> None:
         self.model, self.data, self.plan, self.progress = model, data, plan, progress
         test = _not_fitted_on(data.test, plan.perturbation)
         self.left_out = len(data.test) - len(test)
         self.test = test.spread(plan.test_images or (100 if data.dense else 2000))
-        self.scorer = Scorer(model, self.test, Classification(), across_ranks=True)
+        self.scorer = Scorer(
+            model, self.test, as_task(None, None, unwrap(model)), across_ranks=True
+        )
+        self.method = as_method(plan.method, plan.budget)
+        self.searches = plan.perturbation is None and plan.eps is None
         self.common: dict[str, Any] = {"across_ranks": True, "fast": plan.fast}
         self.attack: dict[str, Any] = self.common | {
             "method": plan.method,
@@ -133,52 +170,68 @@ class _Assessment:
         }
 
     def run(self, out: Path | None) -> Entry:
-        clean = evaluate(self.model, self.data.test, across_ranks=True)
-        if not self.plan.allow_chance:
+        plan, analyses = self.plan, _Analyses(self.test, self.data.dense)
+        image = meter.FORWARD / ranks.world_size()
+        points = 1 if not self.searches else 4 if self.method.finds_radius else 11
+        stages = {
+            _CLEAN: image * len(self.data.test),
+            _ATTACK: image * len(self.test) if plan.perturbation else None,  # It will say itself.
+            _ANALYSES: analyses.work if plan.analyses else 0,
+            _CONTROL: image * len(self.test) * points,
+        }
+        with meter.job(stages) as job:
+            return self._measure(job, analyses, out)
+
+    def _measure(self, job: meter.Meter, analyses: _Analyses, out: Path | None) -> Entry:
+        plan, whole = self.plan, len(self.test) == len(self.data.test)
+        clean: Scores | None = None
+        if not whole:
+            clean = evaluate(self.model, self.data.test, across_ranks=True)
+        elif not self.searches or plan.target is not None:  # Or the search makes this very pass.
+            self.scorer.source.keep()
+            clean = self.scorer()
+        if clean and not plan.allow_chance:
             require_above_chance(clean)
-        plan, started = self.plan, time.monotonic()
-        self.progress("attacking", None)
+
+        job.begin(_ATTACK)
+        started = time.monotonic()
         entry: dict[str, Any] = {"eps_uni": None}
-        if plan.perturbation is not None:
-            curve = [best := self._scored(plan.perturbation)]
-        elif plan.eps is not None:
-            curve = [best := self._fitted(plan.eps)]
-        else:
-            found = universal_robustness(
-                self.model,
-                self.data.train,
-                self.test,
-                plan.rate,
-                norm=plan.norm,
-                allow_chance=True,
-                progress=lambda trial: self.progress("attacking", trial),
-                **self.attack,
-            )
+        found = self._search(plan.allow_chance or bool(clean)) if self.searches else None
+        self.scorer.source.keep()
+        if found:
             best, curve = Trial(found.perturbation, found.scores), list(found.curve)
-            entry = {"eps_uni": found.eps, "rate": found.rate}
+            entry = {"eps_uni": found.eps, "eps_uni_interval": found.interval, "rate": found.rate}
+            unperturbed = found.clean
+        else:
+            given = plan.perturbation
+            best = _judged(self._scored(given) if given else self._fitted(plan.eps or 0))
+            curve, nothing = [best], replace(best.perturbation, delta=best.perturbation.delta * 0)
+            same = whole and nothing.target is None
+            unperturbed = clean if clean and same else self.scorer(replace(nothing, eps=0.0))
+        clean = clean or unperturbed
         seconds, perturbation = time.monotonic() - started, best.perturbation
         if out is not None and ranks.rank() == 0:  # Before anything else can fail.
             perturbation.save(out / PERTURBATION_FILE)
 
         if plan.analyses and best.eps > 0 and NO_GRADIENT not in perturbation.notes:
-            self.progress("analysing", None)
             # At the radius that was sought the ladder would be full from its first rung.
-            analysed = best
-            if "rate" in entry:
-                curve.append(analysed := self._fitted(best.eps / 2))
-            with suppress(NoGradient):  # A saved perturbation may come from another model.
-                entry |= self._analyses(analysed.perturbation)
+            analysed = self._at_half(found.eps or best.eps, curve) if found else best
+            job.begin(_ANALYSES)
+            with suppress(NoGradient):
+                entry |= analyses(self.model, analysed.perturbation, **self.common)
         curve.sort(key=lambda trial: trial.eps)
 
-        self.progress("scoring", None)
+        job.begin(_CONTROL)
+        points = [self._point(trial) for trial in curve]
         notes = list(perturbation.notes)
+        if self.scorer.draws.noticed and RANDOM not in notes:
+            notes.append(RANDOM)
         if plan.analyses and best.eps > 0 and "ladder" not in entry:
-            notes.append("The analyses were skipped: they need gradients, and a reliable attack.")
+            notes.append("The analyses were skipped: they need usable gradients.")
         if self.left_out:
             notes.append(f"Left out {self.left_out:,} test images that it had been fitted on.")
-        nothing = replace(perturbation, delta=perturbation.delta * 0)
         aim = [t for t in (perturbation.target, perturbation.threat.mask) if t is not None]
-        asked = as_method(plan.method).name
+        asked = self.method.name
         attack = results.Attack(
             name=perturbation.method if plan.perturbation else plan.names.get("name") or asked,
             method=perturbation.method,
@@ -194,9 +247,9 @@ class _Assessment:
             execution=str(perturbation.execution) if perturbation.execution else None,
             seconds=round(seconds, 2),
             scores=results.Scores(**best.scores.to_json()),
-            clean=results.Scores(**self.scorer(nothing).to_json()),
-            noise_rate=self._noise_rate(perturbation),
-            curve=[self._point(trial) for trial in curve],
+            clean=results.Scores(**unperturbed.to_json()),
+            noise_rate=found.noise.success_rate if found else points[0].noise_rate,
+            curve=points,
         )
         if out is not None and ranks.rank() == 0:
             self._examples(best, curve).save(out / EXAMPLES_FILE)
@@ -204,6 +257,25 @@ class _Assessment:
         if self.data.dense:
             entry |= {"mean_iou": clean.mean_iou, "class_iou": clean.class_iou}
         return Entry(id=model_id(self.model), accuracy=clean.accuracy, attack=attack, **entry)
+
+    def _search(self, allow_chance: bool) -> Robustness:
+        return universal_robustness(
+            self.model,
+            self.data.train,
+            self.test,
+            self.plan.rate,
+            norm=self.plan.norm,
+            allow_chance=allow_chance,
+            progress=self.progress,
+            **self.attack,
+        )
+
+    def _at_half(self, eps: float, curve: list[Trial]) -> Trial:
+        """An attack at about half the radius. A method that finds the radius has made one."""
+        if self.method.finds_radius:
+            return min(curve, key=lambda trial: abs(trial.eps - eps / 2))
+        curve.append(self._fitted(eps / 2))
+        return curve[-1]
 
     def _fitted(self, eps: float) -> Trial:
         threat = NORMS.find(self.plan.norm)(eps)
@@ -221,18 +293,7 @@ class _Assessment:
 
     def _noise_rate(self, like: Perturbation) -> float:
         """One pattern of signs at every radius, so that the control's curve is smooth."""
-        return self.scorer(like.like_noise(self.plan.seed)).success_rate
-
-    def _analyses(self, perturbation: Perturbation) -> dict[str, Any]:
-        # Both attack every image many times, so the larger the images, the fewer of them.
-        fitting = max((1 << 22) // perturbation.delta.numel(), 2)
-        batch_size = min(1 << fitting.bit_length() - 1, 4 if self.data.dense else 64)
-        few = self.test.spread(batch_size * ranks.world_size() * (2 if fitting > 128 else 1))
-        rungs = risk_ladder(self.model, few, perturbation, batch_size=batch_size, **self.common)
-        both = {"eps": perturbation.eps, "images": len(few)}
-        ladder = [{"sharedness": sharedness, "rate": rate} for sharedness, rate in rungs.items()]
-        accuracy = pgd_accuracy(self.model, few, threat=perturbation.threat, **self.common)
-        return {"ladder": both | {"rungs": ladder}, "pgd": both | {"accuracy": accuracy}}
+        return self.scorer.success_rate(like.like_noise(self.plan.seed))
 
     def _examples(self, best: Trial, curve: list[Trial]) -> Examples:
         few = self.test.spread(3 if self.data.dense else 8)
@@ -245,10 +306,12 @@ class _Assessment:
             logits = fit_to_labels(infer(self.model, as_pixels(pixels), logits_of), size)
             return logits.argmax(1).int().cpu().numpy()
 
-        # Radii crowd around the result, so take the nearest to each of a few spread-out ones.
-        wanted = [best.eps * 2.0**power for power in range(2 - _SHOWN_RADII, 2)]
-        tried = [*curve, best]
-        shown = {(t := min(tried, key=lambda t: abs(t.eps - eps))).eps: t for eps in wanted}
+        # The saved perturbation stands for its own radius and for the finer one just below it.
+        tried = [best, *(t for t in curve if not 0.9 * best.eps < t.eps <= best.eps)]
+        if len(tried) > _SHOWN_RADII:  # They crowd around the result, so take spread-out ones.
+            wanted = [best.eps * 2.0**power for power in range(2 - _SHOWN_RADII, 2)]
+            tried = [min(tried, key=lambda t: abs(t.eps - eps)) for eps in wanted]
+        shown = {trial.eps: trial for trial in sorted(tried, key=lambda trial: trial.eps)}
         target = perturbation.target
         return Examples(
             images=_as_bytes(images),

@@ -16,6 +16,7 @@ from sat_ext.evaluation.overlap import require_apart, same_images
 from sat_ext.evaluation.scores import Scores, require_above_chance
 from sat_ext.evaluation.scoring import RANDOM, Scorer
 from sat_ext.registry import NORMS
+from sat_ext.runtime import meter
 from sat_ext.runtime.model import unwrap
 from sat_ext.runtime.pixels import PixelSpace, Statistic
 from sat_ext.tasks import Task, as_task
@@ -144,6 +145,7 @@ class _Trials:
 
         self.method, self.doubts = suited(problem, self.method)
         blind = not notes.reliable(self.doubts)
+        meter.expect(self._work())
         if self.method.finds_radius:
             self._minimise()
         else:
@@ -162,6 +164,15 @@ class _Trials:
             f"The rate of {self.rate:.0%} was not reached at any radius; the most was {most:.1%}."
         )
         return self._result(best, noise, clean, missed)
+
+    def _work(self) -> float:
+        """About what the search will take on this rank, in runs of the attack and in scorings."""
+        runs, scorings = 1.15, 11.0
+        if not self.method.finds_radius:
+            depth = _depth(self.problem, self.method)
+            scorings = 3 + (runs := 10 // depth * (2**depth - 1))
+        attacking = runs * self.method.work(self.problem) / self.problem.ranks.world
+        return attacking + scorings * meter.FORWARD * (self.scorer.source.size or 0)
 
     def _attack(self, radii: list[float], hints: Hints | None = None) -> list[bool]:
         ball = self.problem.balls(radii)

@@ -15,6 +15,7 @@ from sat_ext.attacks.heap import NO_GRADIENT
 from sat_ext.data.digests import digests
 from sat_ext.data.sources import Data, Source
 from sat_ext.evaluation.scores import Scores, Tally
+from sat_ext.runtime import meter
 from sat_ext.runtime.model import device_of, infer, unwrap
 from sat_ext.runtime.pixels import PixelSpace, Statistic
 from sat_ext.runtime.randomness import RepeatedDraws
@@ -91,7 +92,14 @@ class Scorer:
         self.draws = RepeatedDraws(self.source.device)
         self._predictions: dict[Any, tuple[Tensor, torch.dtype]] = {}
 
-    def __call__(self, attack: Perturbation | HeapAdversary | None = None) -> Scores:
+    def success_rate(self, perturbation: Perturbation) -> float:
+        """With labels or a target, this alone needs no pass over the clean images."""
+        fooling = not self.source.labelled and perturbation.target is None
+        return self(perturbation, compare=fooling).success_rate
+
+    def __call__(
+        self, attack: Perturbation | HeapAdversary | None = None, compare: bool = True
+    ) -> Scores:
         adversary = attack if isinstance(attack, HeapAdversary) else None
         universal = attack.to(self.source.device) if isinstance(attack, Perturbation) else None
         fitted = None if universal is None else universal.fitted_on
@@ -101,6 +109,7 @@ class Scorer:
             extremes, task = self.space.summarise(x), self.task
             y = None if y is None else task.labels(y, x)
             x_adv = universal.apply(x) if universal else adversary.perturb(x, y) if adversary else x
+            x_adv = x if universal and not universal.eps else x_adv
             output = self._output(x_adv, number)
             tally = tally or self._tally(x, output, x_adv is x, universal)
 
@@ -114,8 +123,9 @@ class Scorer:
 
             size = y if y is not None or tally.target is None else tally.target[None]
             output = output if size is None else task.aligned(output, size)
-            key = None if adversary else (number, tally.target is None)
-            clean = self._predict(x, number, size, key, output if attack is None else None)
+            key = None if adversary or not compare else (number, tally.target is None)
+            known = output if x_adv is x or not compare else None
+            clean = self._predict(x, number, size, key, known)
             tally.add(output, clean, y, self._unseen(x, fitted))
         if adversary and adversary.has_gradients is False:
             raise ValueError(NO_GRADIENT)
@@ -131,6 +141,7 @@ class Scorer:
         return Tally(task, self.source.labelled, target)
 
     def _output(self, x: Tensor, number: int) -> Any:
+        meter.spend(meter.FORWARD * len(x))
         run = partial(in_passes, partial(infer, self.model, read=self.task.read))
 
         def outputs() -> Any:

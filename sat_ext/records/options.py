@@ -92,7 +92,10 @@ class AttackOptions(Options):
 
     method: Method = described(f"One of {', '.join(METHODS)}. The paper's is spgd.", "portfolio")
     norm: Norm = described("Radii are measured in this norm.", "linf")
-    budget: int | None = described("Spend this many input gradients on each radius.", ge=1)
+    budget: int | None = described(
+        "Cut each run of the attack to this many gradients.",
+        ge=1,
+    )
     target: str | None = described("Aim at a class's name or number, scene:N or a mask image.")
     mask: str | None = described("Change only the parts that are white in this image.")
     test_images: int | None = described("Score on this many images; 2,000, or 100 scenes.", ge=1)

@@ -55,6 +55,7 @@ class Attack(Record):
     """The attack that was asked for. `method` is `noise` if plain noise then beat it."""
     method: str
     eps: float
+    """The saved perturbation's radius. For 8-bit images it is `eps_uni` rounded up."""
     unit: Unit
     targeted: bool
     target: str | None = None
@@ -77,6 +78,12 @@ class Attack(Record):
         if self.targeted:
             return "agreement with the target"
         return "fooling rate" if self.scores.accuracy is None else "error rate"
+
+    @property
+    def doubts(self) -> str:
+        """Why it is unreliable, if it is."""
+        reasons = [note for note in self.notes if note.startswith("Unreliable")]
+        return " ".join(reasons) or "Unreliable: a stronger attack may exist." * (not self.reliable)
 
 
 class Rung(Record):
@@ -124,6 +131,8 @@ class Entry(Record):
     accuracy: float | None
     mean_iou: float | None = None
     eps_uni: float | None = None
+    eps_uni_interval: list[float | None] | None = None
+    """Its 95% interval, in which None is an open end. Version 1 has none."""
     rate: float | None = None
     """The success for which `eps_uni` was sought, if it was."""
     settings: Training | None = None
@@ -141,15 +150,31 @@ class Entry(Record):
         return Entry.parse(self.to_json() | measurement.to_json())
 
     def unmeasured(self) -> "Entry":
-        kept = self.model_dump(exclude_unset=True, exclude={"rate", "attack", "ladder", "pgd"})
+        measured = {"rate", "eps_uni_interval", "attack", "ladder", "pgd"}
+        kept = self.model_dump(exclude_unset=True, exclude=measured)
         return Entry.parse(kept | {"eps_uni": None})
 
     def radius(self, words: bool = False) -> str:
-        """The radius that its attack arrived at, with the doubts about it."""
+        """`eps_uni`, or the radius that was given, and whether it is unreliable."""
         assert self.attack is not None
         shown = self.attack.unit.format if words else self.attack.unit.number
-        found = "not reached" if self.rate and self.eps_uni is None else shown(self.attack.eps)
+        eps = self.eps_uni if self.rate else self.attack.eps
+        found = "not reached" if eps is None else shown(eps)
         return found if self.attack.reliable else f"{found} (unreliable)"
+
+    def interval(self) -> str:
+        """That of `eps_uni` in words, if there is one."""
+        if not (self.attack and self.eps_uni and self.eps_uni_interval):
+            return ""
+        (low, high), number = self.eps_uni_interval, self.attack.unit.number
+        return number(low or 0) + (" or more" if high is None else f" to {number(high)}")
+
+    @property
+    def rounded_up(self) -> bool:
+        """Whether the saved perturbation is visibly larger than `eps_uni`, to survive 8 bits."""
+        if not (self.attack and self.eps_uni):
+            return False
+        return self.attack.unit.number(self.attack.eps) != self.attack.unit.number(self.eps_uni)
 
 
 class Failure(Record):

@@ -40,6 +40,7 @@ def pareto_front(results: Sequence[Result]) -> Figure:
         axes.plot(*_places(front(ranked)), color="#b9bfcb", lw=1.2)
         for result, _, shade in placed:
             key.append((axes.plot(*_places([result]), "o", color=shade, ms=8)[0], result.label))
+            _draw_intervals(axes, [result], shade)
     else:
         families = defaultdict(list)
         for result in ranked:
@@ -47,6 +48,7 @@ def pareto_front(results: Sequence[Result]) -> Figure:
         for (name, family), (shade, marker) in zip(families.items(), cycle(_FAMILIES)):
             axes.plot(*_places(front(family)), color=shade, lw=1.6)
             key.append((axes.plot(*_places(family), marker, color=shade, ms=5.5)[0], name))
+            _draw_intervals(axes, family, shade)
     if len(ranked) > 1 and (best := most_robust(results)):
         ring = axes.plot(*_places([best]), "o", ms=14, mfc="none", mec=INK)[0]
         key.append((ring, "the choice"))
@@ -63,6 +65,15 @@ def pareto_front(results: Sequence[Result]) -> Figure:
 
 def _places(points: Sequence[Any]) -> tuple[list[float], list[float]]:
     return [point.quality for point in points], [point.robustness for point in points]
+
+
+def _draw_intervals(axes: Axes, results: Sequence[Result], shade: str) -> None:
+    """An interval that is open above is drawn up to its point."""
+    for result in results:
+        if result.entry.eps_uni_interval:
+            low, high = result.entry.eps_uni_interval
+            ends = np.array([low or 0, high or result.entry.eps_uni]) * result.attack.unit.factor
+            axes.vlines([result.quality or 0], *ends, color=shade, lw=1.2, alpha=0.7)
 
 
 def _family(result: Result, is_baseline: bool) -> str:
@@ -108,7 +119,7 @@ def error_against_radius(results: Sequence[Result]) -> Figure:
         else:
             axes.vlines(radii, low, high, color=shade)
         axes.plot(radii, noise, "x:", color=shade, lw=1.1, ms=3 if len(curve) > 1 else 6)
-        key.append((axes.plot(radii, rates, "o-", color=shade)[0], result.label))
+        key.append((axes.plot(radii, rates, "o-", color=shade)[0], result.marked))
     key.append((Line2D([], [], color=MUTED, ls=":", marker="x"), "random noise"))
     if goal := results[0].entry.rate:
         key.append((axes.axhline(goal, color=INK, lw=0.7, ls="--"), f"{goal:.0%}"))
@@ -130,7 +141,7 @@ def risk_ladder(results: Sequence[Result]) -> Figure:
     for result, ladder, shade in ladders:
         places = [rungs.index(rung.sharedness) for rung in ladder.rungs]
         line = axes.plot(places, [rung.rate for rung in ladder.rungs], "o-", color=shade)[0]
-        key.append((line, f"{result.label} at {result.attack.unit.number(ladder.eps)}"))
+        key.append((line, f"{result.marked} at {result.attack.unit.number(ladder.eps)}"))
     axes.set_xticks(range(len(rungs)), [str(size or "all") for size in rungs])
     axes.set_xlabel("images that share a perturbation")
     _share_axis(axes, results[0].attack.success_name)
@@ -160,7 +171,7 @@ def predicted_classes(results: Sequence[Result]) -> Figure:
         key = [(steps, "on clean images")]
         top = int(found.argmax())
         axes.set_title(
-            f"{shortened(result.label, 26)}: {found[top]:.0%} "
+            f"{shortened(result.marked, 26)}: {found[top]:.0%} "
             f"“{shortened(result.class_name(top), 18)}”, {attack.scores.entropy:.1f} bits"
         )
         axes.grid(False, axis="x")

@@ -55,20 +55,21 @@ def finding(results: Sequence[Result]) -> str:
             f"{top.data_name}{among}; its robustness has not been measured."
         )
     if not first.entry.rate:
-        return _alone(max(results, key=lambda result: result.attack.scores.success_rate))
+        sure = [result for result in results if result.attack.reliable] or results
+        return _alone(max(sure, key=lambda result: result.attack.scores.success_rate))
     base, best = baseline(results), most_robust(results)
     if len(results) == 1 or best is None:
         return _alone(base)
-    if best is base:
+    if best is base or not base.ranked:
         return choice(results)
     cost = ((base.quality or 0) - (best.quality or 0)) * 100
     price = f"a cost of {cost:.1f} points of" if cost >= 0.05 else "no cost in"
-    gain = f"where “{base.label}” has {'0' if base.ranked else 'no reliable radius'}"
-    if base.ranked and base.robustness and best.robustness:
+    gain = f"where “{base.label}” has 0"
+    if base.robustness and best.robustness:
         times = best.robustness / base.robustness
         gain = f"{times:.1f} times the {base.robustness:.3g} for “{base.label}”"
     return (
-        f"Fooling “{best.label}” took {best.attack.unit.format(best.attack.eps)}, {gain}, "
+        f"Fooling “{best.label}” took {best.entry.radius(words=True)}, {gain}, "
         f"at {price} {base.quality_name}."
     )
 
@@ -84,7 +85,7 @@ def choice(results: Sequence[Result]) -> str:
     apart = f", leaving out {unranked} without a reliable radius" if unranked else ""
     return (
         f"The most robust model {limit} is “{best.label}”, with {percent(best.quality)} and "
-        f"{best.attack.unit.format(best.attack.eps)}{apart}."
+        f"{best.entry.radius(words=True)}{apart}."
     )
 
 
@@ -104,8 +105,11 @@ def _alone(result: Result) -> str:
             f"from {percent(attack.clean.success_rate)} to {percent(rate)}, where random "
             f"noise of that size gives {percent(attack.noise_rate)}"
         )
-    doubt = "; this is unreliable, and a stronger attack may exist"
-    return f"{sentence}{'' if attack.reliable else doubt}."
+    if result.entry.rounded_up:
+        sentence += f"; ε_uni is {result.robustness:.3g}"
+    # The first sentence of the first reason: the table has the rest.
+    reason = attack.doubts.removeprefix("Unreliable: ").split(". ")[0].removesuffix(".")
+    return f"{sentence}." if attack.reliable else f"{sentence}; this is unreliable: {reason}."
 
 
 def percent(share: float | None) -> str:

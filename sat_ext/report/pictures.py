@@ -53,8 +53,9 @@ def perturbations(results: Sequence[Result], amplify: bool = True) -> Figure:
     sheet = _Sheet(shown[0][1], max(columns, 3 if len(shown) == 1 else 5 if len(shown) < 4 else 7))
     for result, examples, shade in shown:
         sheet.next_row()
-        sheet.heading(result.label, [], shade)
+        sheet.heading(result.marked, [], shade)
         rates = {point.eps: point.rate for point in result.attack.curve}
+        rates[result.attack.eps] = result.attack.scores.success_rate
         for column, (eps, delta) in enumerate(zip(examples.radii, examples.deltas, strict=True)):
             largest = float(np.abs(delta).max())
             gain = max(int(0.5 / largest), 1) if amplify and largest else 1
@@ -137,17 +138,17 @@ class _Sheet:
         return top + _LINE * len(facts)
 
     def model(self, result: Result, ink: str, among: Sequence[Result]) -> None:
-        """Its name, its numbers, and a bar as long as its perturbation is large."""
+        """Its name, its numbers, and a bar that compares its perturbation with reliable ones."""
         attack = result.attack
         facts = [f"{percent(result.quality)} {result.quality_name}"] * (result.quality is not None)
         effect = "changed" if result.quality is None else "errors"
         rate = attack.scores.success_rate
         facts.append(f"{rate:.0%} {'on target' if attack.targeted else effect}")
         facts.append(f"at {attack.unit.format(attack.eps)}")
-        end = self.heading(result.label, facts, ink)
+        end = self.heading(result.marked, facts, ink)
         attacks = filter(None, (other.entry.attack for other in among))
-        largest = max(other.eps for other in attacks if other.unit == attack.unit)
-        if len(among) > 1 and largest:
+        sizes = [other.eps for other in attacks if other.unit == attack.unit and other.reliable]
+        if attack.reliable and len(sizes) > 1 and (largest := max(sizes)):
             for share, shade in ((1, FAINT), (attack.eps / largest, ink)):
                 bar = Rectangle((_MARGIN, end + 0.03), 1.4 * share, 0.08, color=shade, lw=0)
                 self._axes.add_patch(bar)

@@ -48,6 +48,11 @@ class Result:
         """Whether it has a place on a front."""
         return None not in (self.robustness, self.quality) and self.attack.reliable
 
+    @property
+    def marked(self) -> str:
+        """The label for a figure of the attack, which must not pass a doubtful one off as sound."""
+        return f"(unreliable) {self.label}" if not self.attack.reliable else self.label
+
     @cached_property
     def class_names(self) -> tuple[str, ...]:
         return tuple(map(printable, display_names(self.run.data.class_names)))
@@ -192,19 +197,30 @@ def _joined(results: list[Result]) -> list[Result]:
 
 
 def _tightest(results: list[Result]) -> list[Result]:
-    """Of two like searches on one model keep the smaller radius, or the weaker attack would win."""
+    """Of like searches on one model keep the smallest radius, or the weaker attack would win.
+
+    An unreliable one takes a reliable one's place only if it shows that radius to be too large.
+    """
     looser = set()
     searches = (result for result in results if result.entry.rate)
     for group in _grouped(searches, lambda a, b: _same_model(a, b) and _comparable(a, b)):
-        best, *rest = sorted(
-            group, key=lambda r: math.inf if r.robustness is None else r.robustness
-        )
-        if rest:
+        group.sort(key=lambda result: (not result.attack.reliable, _bounds(result)[1]))
+        refuting = [other for other in group if _bounds(other)[2] < _bounds(group[0])[0]]
+        best = min(refuting or group[:1], key=lambda result: _bounds(result)[1])
+        if rest := [result for result in group if result is not best]:
             where = ", ".join(printable(result.folder.name) for result in rest)
-            note = f"Also searched in {where}, which found no smaller radius and is left out."
+            radii = "; ".join(result.entry.radius(words=True) for result in rest)
+            note = f"Also searched in {where}, and left out: {radii}."
             best.entry = best.entry.but(attack=best.attack.but(notes=[*best.attack.notes, note]))
             looser.update(rest)
     return [result for result in results if result not in looser]
+
+
+def _bounds(result: Result) -> list[float]:
+    """`eps_uni` between the ends of its interval. What was not reached is infinite."""
+    eps = result.entry.eps_uni
+    low, high = result.entry.eps_uni_interval or (eps, eps)
+    return [math.inf if value is None else value for value in (low, eps, high)]
 
 
 def _tell_apart(results: list[Result]) -> None:

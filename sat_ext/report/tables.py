@@ -14,13 +14,15 @@ def model_table(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
     first = results[0]
     # A narrow screen shows only the first few.
     columns: dict[str, Callable[[Result], Any]] = {
-        "ε_uni" if first.entry.rate else "Radius": lambda r: r.entry.attack and r.entry.radius(),
+        "ε_uni" if first.entry.rate else "Radius": _radius,
         "Mean IoU": lambda r: r.run.data.dense and r.quality is not None and percent(r.quality),
         "Accuracy": lambda r: r.entry.accuracy is not None and percent(r.entry.accuracy),
         "Training": _training,
     }
     if first.entry.attack:
+        rounded = any(result.entry.rounded_up for result in results)
         columns |= {
+            "Saved at": lambda r: rounded and r.attack.unit.number(r.attack.eps),
             first.attack.success_name.capitalize(): _success,
             "Under noise": lambda r: percent(r.attack.noise_rate),
             "Under per-image PGD": _pgd,
@@ -58,6 +60,11 @@ def settings_table(results: Sequence[Result]) -> dict[str, Any] | None:
         for (_, sigma, sharedness, defense), row in sorted(cells.items())
     ]
     return {"radii": [f"{eps:g}" for eps in radii], "rows": rows}
+
+
+def _radius(result: Result) -> str | None:
+    entry = result.entry
+    return f"{entry.radius()}\n{entry.interval()}".strip() if entry.attack else None
 
 
 def _training(result: Result) -> str | None:

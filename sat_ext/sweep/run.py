@@ -12,7 +12,6 @@ import torch
 from sat_ext.evaluation.assessment import Plan, assess
 from sat_ext.evaluation.inputs import read_plan
 from sat_ext.evaluation.outputs import holding, run_of
-from sat_ext.evaluation.robustness import Trial
 from sat_ext.models import Description, Model, load_model
 from sat_ext.records.folder import require_ours
 from sat_ext.records.record import difference
@@ -29,8 +28,7 @@ from sat_ext.training.run import train
 from sat_ext.training.settings import Settings
 
 PRETRAINED = "pretrained"
-Training = Callable[[str], Callable[[Progress], None] | None]
-Attacking = Callable[[str], Callable[[str, Trial | None], None]]
+Training = Callable[[Progress], None] | None
 
 
 class Sweep:
@@ -66,14 +64,11 @@ class Sweep:
         self._earlier()
 
     def run(
-        self,
-        training: Training = lambda _: None,
-        attacking: Attacking = lambda _: lambda *_: None,
+        self, progress: Training = None
     ) -> Iterator[tuple[str, list[dict[str, Any]] | Exception]]:
         """Yield each cell's name with its entries, or with the error that it failed with.
 
-        The arguments make progress callbacks from a cell's name. After each cell the results and
-        the CSV are up to date.
+        `progress` is that of `train`. After each cell the results and the CSV are up to date.
         """
         with holding(self.out, "sweep"):
             (rows, failed), self.failures = self._earlier(), []
@@ -81,7 +76,7 @@ class Sweep:
                 outcome: list[dict[str, Any]] | Exception
                 failed.pop(name, None)
                 try:
-                    entries = self._cell(name, training, attacking)
+                    entries = self._cell(name, progress)
                     rows |= {entry.folder: entry for entry in entries}
                     outcome = [entry.to_json() for entry in entries]
                 except Exception as error:
@@ -104,7 +99,7 @@ class Sweep:
         rows = {e.folder: e for e in run.models if self._saved(e.folder, self._origin)}
         return rows, {failure.name: failure for failure in run.failures}
 
-    def _cell(self, name: str, training: Training, attacking: Attacking) -> list[Entry]:
+    def _cell(self, name: str, progress: Training) -> list[Entry]:
         settings, trained = self.cells[name], {}
         if settings is not None and name not in self.finished:
             model, about = self._model(None if name == PRETRAINED else PRETRAINED)
@@ -115,7 +110,7 @@ class Sweep:
                 out=self.out / name,
                 description=about,
                 device=self.device,
-                progress=training(name),
+                progress=progress,
             )
             self._wait_for_files()
         entries = []
@@ -124,7 +119,7 @@ class Sweep:
                 folder, identity = f"{path}/{attack.folder}", self._identity(name, plan)
                 if (entry := self._saved(folder, identity)) is None:
                     model, out = self._model(path)[0].to(self.device), self.out / folder
-                    found = assess(model, self.data, plan, out=out, progress=attacking(name))
+                    found = assess(model, self.data, plan, out=out)
                     known = trained | {"history": trained["history"][:epochs]} if trained else {}
                     entry = Entry.parse(known | found.to_json())
                     entry = entry.but(name=path, baseline=name == PRETRAINED)

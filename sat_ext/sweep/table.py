@@ -16,6 +16,8 @@ _LEADING = (
     *("name", "data", "defense", "sigma", "sharedness", "eps_255", "accuracy", "mean_iou"),
     *("attack", "target", "rate", "eps_uni_255", "success_rate", "noise_rate", "reliable"),
     *("training_seconds", "attack_seconds", "error", "attack_norm", "eps_uni"),
+    *("eps_uni_low", "eps_uni_high", "eps_uni_low_255", "eps_uni_high_255"),
+    *("perturbation_eps", "perturbation_eps_255", "doubts"),
 )
 _OTHER_SETTINGS = [f.name for f in fields(Settings) if f.name not in _LEADING]
 
@@ -35,17 +37,21 @@ def write_csv(path: Path, run: Run) -> None:
 def _row(entry: Entry) -> dict[str, Any]:
     settings, attack = dict(entry.settings or {}), entry.attack
     assert attack is not None
+    low, high = entry.eps_uni_interval or (None, None)
+    radii = {"eps_uni": entry.eps_uni, "eps_uni_low": low, "eps_uni_high": high}
+    radii["perturbation_eps"] = attack.eps
     return {
         **settings,
         **dict(entry),
         "milestones": " ".join(map(str, settings.get("milestones", ()))),
         "norm": entry.settings and entry.training_unit.norm,
         "eps_255": _levels(settings.get("eps"), entry.training_unit),
-        "eps_uni_255": _levels(entry.eps_uni, attack.unit),
+        **radii,
+        **{f"{name}_255": _levels(eps, attack.unit) for name, eps in radii.items()},
         "attack": attack.name,
         "attack_norm": attack.unit.norm,
         "success_rate": attack.scores.success_rate,
-        **{key: getattr(attack, key) for key in ("target", "noise_rate", "reliable")},
+        **{key: getattr(attack, key) for key in ("target", "noise_rate", "reliable", "doubts")},
         "training_seconds": round(sum(epoch.seconds for epoch in entry.history), 2) or None,
         "attack_seconds": attack.seconds,
     }

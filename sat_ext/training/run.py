@@ -45,7 +45,7 @@ def train(
     device: torch.device | str | None = None,
     progress: Callable[[Progress], None] | None = None,
     plan: Plan | None = None,
-    attacking: Callable[[str, Trial | None], None] = lambda *_: None,
+    attacking: Callable[[Trial], None] | None = None,
 ) -> dict[str, Any]:
     """Train `model` in place, leave it in eval mode, and return its entry for `results.json`.
 
@@ -63,7 +63,7 @@ def train(
         device: Where the model is moved; by default it stays.
         progress: Called as the steps go by, and after each epoch.
         plan: How to measure the trained model's robustness; None leaves `eps_uni` open.
-        attacking: Called with the stage of that measurement, and with each radius that it tries.
+        attacking: Called with each radius that it tries.
 
     Raises:
         Diverged: The loss or the weights blew up. The last checkpoint is from before that.
