@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from sat_ext.class_names import display_names as display_names
 from sat_ext.data.notices import DataNotice as DataNotice
-from sat_ext.data.options import DataOptions as DataOptions
-from sat_ext.data.preprocess import Preprocess as Preprocess
+from sat_ext.records.data_options import DataOptions as DataOptions
+from sat_ext.records.preprocess import Preprocess as Preprocess
 
 if TYPE_CHECKING:
     from sat_ext.data.load import load_data as load_data

@@ -10,9 +10,9 @@ from sat_ext.data.arrays import from_arrays
 from sat_ext.data.depth import require_full_range, scaled, unknown_range
 from sat_ext.data.division import ROLES
 from sat_ext.data.notices import notice
-from sat_ext.data.options import MAX_CLASSES, DataOptions
-from sat_ext.data.preprocess import MAX_PIXELS
 from sat_ext.data.splits import VOID, Splits
+from sat_ext.records.data_options import MAX_CLASSES, DataOptions
+from sat_ext.records.preprocess import MAX_PIXELS
 
 MAX_ARCHIVE_BYTES = 8 * 2**30
 MAX_IMAGES = 2_000_000

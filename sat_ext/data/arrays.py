@@ -11,8 +11,8 @@ from sat_ext.data.depth import describe_pixels
 from sat_ext.data.division import divide
 from sat_ext.data.fitting import Fit
 from sat_ext.data.mask_values import table_for_arrays
-from sat_ext.data.options import DataOptions
 from sat_ext.data.splits import Augment, Split, Splits, TensorSplit, decode_all, without_copies
+from sat_ext.records.data_options import DataOptions
 
 Arrays = Mapping[str, tuple[np.ndarray, np.ndarray]]
 """For each split, uint8 or fp32 images [N, H, W, C], and labels: int64 [N] or uint8 [N, H, W]."""

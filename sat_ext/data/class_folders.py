@@ -16,8 +16,8 @@ from sat_ext.data.listing import (
 )
 from sat_ext.data.notices import notice
 from sat_ext.data.on_disk import Example, Layout, open_files
-from sat_ext.data.options import DataOptions
 from sat_ext.data.splits import Splits
+from sat_ext.records.data_options import DataOptions
 
 
 def read_class_folders(

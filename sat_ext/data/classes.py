@@ -10,8 +10,8 @@ import numpy as np
 
 from sat_ext.class_names import display_names, imagenet_classes
 from sat_ext.data.notices import notice
-from sat_ext.data.options import DataOptions
 from sat_ext.data.splits import VOID
+from sat_ext.records.data_options import DataOptions
 
 Classes = int | Sequence[str] | None
 """A model's classes: their names in the order of its outputs, or only their number."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sat_ext.data.options import DataOptions
+from sat_ext.records.data_options import DataOptions
 
 
 def scaled(name: str, values: np.ndarray, pixel_range: tuple[float, float]) -> np.ndarray:

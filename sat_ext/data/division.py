@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 from sat_ext.data.notices import notice
-from sat_ext.data.options import DataOptions
+from sat_ext.records.data_options import DataOptions
 
 Example = TypeVar("Example")
 

@@ -9,8 +9,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from sat_ext.data.content import LUMA
-from sat_ext.data.options import DataOptions
-from sat_ext.data.preprocess import Preprocess
+from sat_ext.records.data_options import DataOptions
+from sat_ext.records.preprocess import Preprocess
 
 
 @dataclass(frozen=True)

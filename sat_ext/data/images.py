@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sat_ext.data.depth import scaled, unknown_range
 from sat_ext.data.fitting import Fit
-from sat_ext.data.preprocess import MAX_PIXELS, Preprocess
+from sat_ext.records.preprocess import MAX_PIXELS, Preprocess
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 _END_MARKERS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}

@@ -16,7 +16,6 @@ from sat_ext.data.masks import (
     read_voc,
 )
 from sat_ext.data.notices import collecting_notices
-from sat_ext.data.options import DataOptions
 from sat_ext.data.splits import Splits
 from sat_ext.data.standard import (
     cache_folder,
@@ -26,6 +25,7 @@ from sat_ext.data.standard import (
 )
 from sat_ext.data.table_labels import read_tables
 from sat_ext.data.tables import TABLE_SUFFIXES, find_tables
+from sat_ext.records.data_options import DataOptions
 
 _DOWNLOADED = {"cifar10": read_cifar10, "fashion-mnist": read_fashion_mnist}
 _LOCAL = {"imagenet200": read_imagenet200, "cityscapes": read_cityscapes, "camvid": read_camvid}

@@ -8,9 +8,9 @@ import torch
 
 from sat_ext.data.classes import mask_table
 from sat_ext.data.images import mask_encoding, read_mask
-from sat_ext.data.options import DataOptions
 from sat_ext.data.splits import VOID
 from sat_ext.data.workers import read_ahead
+from sat_ext.records.data_options import DataOptions
 
 ClassTable = tuple[tuple[str, ...], np.ndarray]
 """The class names, and the label of each mask value."""

@@ -12,8 +12,8 @@ from sat_ext.data.images import upright_size
 from sat_ext.data.listing import image_files, read_text, role_folders, subfolders
 from sat_ext.data.mask_values import table_for_files, values_in_files
 from sat_ext.data.on_disk import Example, Layout, open_files
-from sat_ext.data.options import DataOptions
 from sat_ext.data.splits import VOID, Splits
+from sat_ext.records.data_options import DataOptions
 
 Colour = tuple[int, int, int]
 

@@ -16,9 +16,9 @@ from sat_ext.data.depth import describe_pixels, require_full_range
 from sat_ext.data.division import divide, note_copies
 from sat_ext.data.fitting import Fit
 from sat_ext.data.listing import note_unused
-from sat_ext.data.options import DataOptions
 from sat_ext.data.splits import Augment, Split, Splits, TensorSplit, decode_all, without_copies
 from sat_ext.data.workers import read_ahead
+from sat_ext.records.data_options import DataOptions
 from sat_ext.runtime import meter
 
 Headers = Mapping[Path, images.Header]

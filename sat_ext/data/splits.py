@@ -13,9 +13,9 @@ from torch.utils.data import Dataset
 from sat_ext.class_names import display_names
 from sat_ext.data.content import DIGEST_BYTES, digests_of, find_copies, hashes
 from sat_ext.data.division import note_copies
-from sat_ext.data.options import DataOptions
 from sat_ext.data.workers import read_ahead
 from sat_ext.ops.arguments import VOID_LABEL
+from sat_ext.records.data_options import DataOptions
 from sat_ext.runtime import meter
 
 VOID = VOID_LABEL

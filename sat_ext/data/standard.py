@@ -15,9 +15,9 @@ import numpy as np
 
 from sat_ext.data.archives import MAX_ARCHIVE_BYTES
 from sat_ext.data.arrays import from_arrays
-from sat_ext.data.options import DataOptions
 from sat_ext.data.sample import FASHION_AUGMENT, FASHION_CLASSES, fashion_arrays
 from sat_ext.data.splits import Splits
+from sat_ext.records.data_options import DataOptions
 
 CIFAR10_CLASSES = (
     *("airplane", "automobile", "bird", "cat", "deer"),

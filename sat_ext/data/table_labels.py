@@ -12,9 +12,9 @@ from sat_ext.data.division import ROLES
 from sat_ext.data.listing import image_files, role_of, says_only_images
 from sat_ext.data.notices import notice
 from sat_ext.data.on_disk import Example, Layout, open_files
-from sat_ext.data.options import DataOptions
 from sat_ext.data.splits import Splits
 from sat_ext.data.tables import Table, find_column, plain_number, read_table, role_of_file
+from sat_ext.records.data_options import DataOptions
 
 _LABEL_HEADERS = {"label", "labels", "class", "category", "target"}
 _NO_LABEL = {"", "-", "na", "n/a", "#n/a", "nan", "null"}

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from sat_ext.data.fitting import Fit
-from sat_ext.data.preprocess import Preprocess
+from sat_ext.records.preprocess import Preprocess
 
 Statistic = tuple[float, ...]
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from sat_ext.class_names import imagenet_classes
-from sat_ext.data.preprocess import Preprocess
 from sat_ext.models.architecture import Architecture, nearest
 from sat_ext.models.model import Description
+from sat_ext.records.preprocess import Preprocess
 
 
 def from_torchvision(spec: str, name: str) -> Architecture:

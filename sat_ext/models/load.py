@@ -8,7 +8,6 @@ from pathlib import Path
 from torch import nn
 
 from sat_ext.data.classes import Classes, is_numbered
-from sat_ext.data.preprocess import InputSize, Preprocess
 from sat_ext.models.architecture import OTHER_TASK, Architecture, State, first_line, nearest
 from sat_ext.models.catalog import BUILT_IN, find_architecture, is_factory
 from sat_ext.models.checkpoints import (
@@ -21,6 +20,7 @@ from sat_ext.models.checkpoints import (
 from sat_ext.models.model import Description, Model, Normalize
 from sat_ext.models.onnx import from_onnx
 from sat_ext.models.weights import load_weights
+from sat_ext.records.preprocess import InputSize, Preprocess
 from sat_ext.records.provenance import Provenance
 
 PathLike = str | os.PathLike[str]

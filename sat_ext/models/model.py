@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sat_ext.data.preprocess import Preprocess, as_size
+from sat_ext.records.preprocess import Preprocess, as_size
 from sat_ext.records.provenance import Provenance
 
 

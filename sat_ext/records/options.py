@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, create_model, model_validator
 
-from sat_ext.data.options import DataOptions
+from sat_ext.records.data_options import DataOptions
 from sat_ext.records.record import Record
 from sat_ext.registry import METHODS, NORMS
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from numbers import Integral
 from typing import Any, Literal
 
-from sat_ext.data.preprocess import InputSize, Preprocess, as_size
+from sat_ext.records.preprocess import InputSize, Preprocess, as_size
 
 MAX_CLASSES = 100_000
 _MEMORY = 2 * 2**30
