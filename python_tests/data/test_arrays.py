@@ -145,3 +145,10 @@ def test_no_array_is_dropped_without_a_word(npz):
     assert "x_dev" in data.describe()
     with pytest.raises(ValueError, match="both labels and masks could be"):
         load_data(npz(images=X, labels=Y, masks=X[..., 0] % 2))
+
+
+def test_classes_that_never_occur_are_noticed(tmp_path):
+    x = np.random.default_rng(0).integers(256, size=(10, 8, 8), dtype=np.uint8)
+    np.savez(tmp_path / "stray.npz", x=x, y=[0, 1] * 4 + [0, 255])
+    with pytest.warns(UserWarning, match="256 classes, of which 3 occur"):
+        load_data(tmp_path / "stray.npz")

@@ -234,3 +234,13 @@ def test_the_order_of_numbered_folders_is_asked_for(folders, numbers):
 def test_one_output_is_two_classes(folders):
     splits = load_data(folders({"0": 0, "1": 1}), classes=1)
     assert labels_by_level(splits.train, splits.test) == {(0, 0), (1, 1)}
+
+
+def test_a_class_that_only_the_test_split_has_is_named(write, tmp_path):
+    for name in ("train/bag", "train/boot", "test/bag", "test/boots"):
+        write(f"{name}/0.png")
+    with pytest.raises(ValueError, match=r"boots: the training split has no such class.*boot"):
+        load_data(tmp_path)
+    (tmp_path / "test/boots").rename(tmp_path / "test/hat")
+    with pytest.warns(UserWarning, match="no training image, such as hat"):
+        assert load_data(tmp_path).class_names == ("bag", "boot", "hat")

@@ -159,3 +159,44 @@ def test_a_table_of_one_folder_does_not_vouch_for_the_folders(write, tmp_path):
     (tmp_path / "list.csv").write_text(table('{n:03}.png,"{kind}",v1', "file,kind,tool"), "utf-8")
     with pytest.raises(ValueError, match="label_column"):
         load_data(tmp_path)
+
+
+@pytest.fixture
+def pets(write, tmp_path):
+    """Thirty cats and dogs, of which the first has the given label."""
+
+    def pets(first, **options):
+        labels = [first, *["dog", "cat"] * 15]
+        rows = [f"{write(f'images/{n}.png').name},{label}" for n, label in enumerate(labels)]
+        (tmp_path / "train.csv").write_text("\n".join(["file,label", *rows]))
+        return load_data(tmp_path, **options)
+
+    return pets
+
+
+@pytest.mark.parametrize(("label", "images"), [("cat.", 31), ("'Cat'", 31), ("?", 30)])
+def test_punctuation_makes_no_class(pets, label, images):
+    data = pets(label)
+    assert data.class_names == ("cat", "dog") and data.notices
+    assert len(data.train) + len(data.test) == images
+
+
+@pytest.mark.parametrize(
+    ("label", "doubt"),
+    [
+        ("cats", "slip for 'cat'"),
+        ("dgo", "slip for 'dog'"),
+        ("cat dog", "several classes"),
+        ("label", "repeat the header"),
+    ],
+)
+def test_a_stray_label_is_refused_unless_it_is_vouched_for(pets, label, doubt):
+    with pytest.raises(ValueError, match=f"line 2: the label '{label}' .*{doubt}"):
+        pets(label)
+    kept = pets(label, label_column="label")
+    assert label in kept.class_names and doubt in kept.notices[0]
+    assert not pets(label, classes=["cat", "dog", label]).notices
+
+
+def test_a_rare_class_is_no_stray(pets):
+    assert pets("hot dog").class_names == ("cat", "dog", "hot dog")

@@ -17,6 +17,7 @@ from sat_ext.data.listing import (
 from sat_ext.data.notices import notice
 from sat_ext.data.on_disk import Example, Layout, open_files
 from sat_ext.data.splits import Splits
+from sat_ext.data.strays import resembled
 from sat_ext.records.data_options import DataOptions
 
 
@@ -46,6 +47,8 @@ def read_class_folders(
         found[role] = _spelled_like(found[role], list(found[first]))
         if found[role].keys().isdisjoint(found[first]):
             raise ValueError(f"{roles[role]}: it has no class folder in common with {roles[first]}")
+        if options.classes is None:
+            _check_unlearnable(roles[role], set(found[role]), set(found[first]), options)
     if only:
         class_names, labels = match_classes(only, options.classes, ordered=True)
         label = dict(zip(only, labels, strict=True))
@@ -91,6 +94,20 @@ def _require_classes(folder: Path, names: Sequence[str], options: DataOptions) -
     inner = {tuple(below.name for below in subfolders(f)) for f in _class_folders(folder, None)}
     if len(names) > 1 and len(inner) == 1 and len(shared := inner.pop()) > 1:
         notice(f"the folders {', '.join(shared[:8])} within each class are not told apart")
+
+
+def _check_unlearnable(
+    folder: Path, tested: set[str], trained: set[str], options: DataOptions
+) -> None:
+    """A class that only a later split has is never learnt, so all its images count as errors."""
+    for name in (new := sorted(tested - trained)):
+        if options.label_column is None and (meant := resembled(name, trained - tested)):
+            raise ValueError(
+                f"{folder / name}: the training split has no such class, but it has {meant}. Give "
+                "both one name or, if they are two classes, set label_column to folder"
+            )
+    if new:
+        notice(f"{len(new)} classes of {folder} have no training image, such as {new[0]}")
 
 
 def _class_folders(folder: Path, only: Sequence[str] | None) -> list[Path]:

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,11 +12,12 @@ from sat_ext.data.listing import image_files, role_of, says_only_images
 from sat_ext.data.notices import notice
 from sat_ext.data.on_disk import Example, Layout, open_files
 from sat_ext.data.splits import Splits
+from sat_ext.data.strays import one_spelling, strays
 from sat_ext.data.tables import Table, find_column, plain_number, read_table, role_of_file
 from sat_ext.records.data_options import DataOptions
 
 _LABEL_HEADERS = {"label", "labels", "class", "category", "target"}
-_NO_LABEL = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
+_NO_LABEL = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null"}
 
 
 def read_tables(
@@ -72,13 +72,9 @@ def _layout(root: Path, columns: list[tuple[Table, int]], options: DataOptions) 
     if not entries:
         return None
 
-    texts = [(label, place) for label, _, place in entries.values() if not label.isdecimal()]
-    if 0 < len(texts) <= len(entries) / 10 and options.label_column is None:
-        raise ValueError(
-            f"{texts[0][1]}: the label {texts[0][0]!r} is not a class number, as the others are; "
-            "correct it or, if it is a class, set label_column"
-        )
-    spelling = _one_spelling([label for label, _, _ in entries.values()])
+    spelling = one_spelling([label for label, _, _ in entries.values()])
+    placed = [(spelling[label], place) for label, _, place in entries.values()]
+    _require_classes(placed, {table.header[column] for table, column in columns}, options)
     names = sort_names(spelling.values())
     if len(names) == 1 and options.classes is None:
         raise ValueError(f"{columns[0][0].path}: every image has the same label, {names[0]}")
@@ -89,6 +85,24 @@ def _layout(root: Path, columns: list[tuple[Table, int]], options: DataOptions) 
     where = (f"{t.header[c]!r} of {t.path.relative_to(root).as_posix()}" for t, c in columns)
     kind = f"labels in column {' and '.join(where)}"
     return Layout(kind, parts, class_names, also_read=[table.path for table, _ in columns])
+
+
+def _require_classes(
+    placed: list[tuple[str, str]], headers: set[str], options: DataOptions
+) -> None:
+    """Refuse a stray among these labels, each with its place, unless something vouches for it."""
+    labels, places = [label for label, _ in placed], dict(reversed(placed))
+    texts = [label for label in labels if not label.isdecimal()]
+    doubts = strays(labels, headers)
+    if 0 < len(texts) <= len(labels) / 10:
+        doubts = iter([(texts[0], "is not a class number, as the others are")])
+    known = options.classes if isinstance(options.classes, tuple) else ()
+    for label, doubt in (pair for pair in doubts if pair[0] not in known):
+        text = f"{places[label]}: the label {label!r} {doubt}"
+        if options.label_column is None:
+            raise ValueError(f"{text}; correct it or, if it is a class, set label_column")
+        notice(f"{text}; it was kept as a class")
+        return
 
 
 def _class_folder(image: Path, root: Path) -> str | None:
@@ -184,14 +198,3 @@ def _plain_label(cell: str) -> str:
     if re.fullmatch(r"\d(\.\d+)?[eE]\+\d\d", label):  # NumPy's savetxt writes numbers so.
         label = str(float(label))
     return plain_number(label)
-
-
-def _one_spelling(labels: list[str]) -> dict[str, str]:
-    """Each label's commonest spelling, as `cat` for `Cat`. Single letters keep their case."""
-    usual: dict[str, str] = {}
-    spelling = {}
-    for label, _ in Counter(labels).most_common():
-        spelling[label] = usual.setdefault(label.casefold() if label[1:] else label, label)
-        if spelling[label] != label:
-            notice(f"took the label {label!r} for {spelling[label]!r}")
-    return spelling
