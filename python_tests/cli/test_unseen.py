@@ -15,7 +15,7 @@ import sat_ext
 from sat_ext.data import DataNotice, load_data
 from sat_ext.evaluation.assessment import Plan, assess
 from sat_ext.evaluation.inputs import load_for_attack
-from sat_ext.models import load_model
+from sat_ext.models import load_model, save_model
 from sat_ext.results import read_results
 from sat_ext.training.inputs import load_for_training
 from sat_ext.training.settings import Settings
@@ -75,6 +75,9 @@ def test_void_is_inherited(sat):
     assert "took void 0" in sat("attack --data scenes.npz --model run --out scored")
     (trained,), (scored,) = (read_results(name)["models"] for name in ("run", "scored"))
     assert scored["mean_iou"] == trained["mean_iou"]
+    model, about = load_model("run")
+    data = load_data("scenes.npz", classes=about.labels, **about.input_options())
+    assert sat_ext.evaluate(model, data.test).mean_iou == trained["mean_iou"]
 
 
 def test_fine_tuning_remembers_the_parents_images(sat):
@@ -99,6 +102,29 @@ def test_weights_alone_tell_nothing_and_say_that_they_cannot_be_checked(sat):
     torch.save(model, pickled := io.BytesIO())
     assert copy.deepcopy(model).provenance.learnt[0].tobytes()[:8] not in pickled.getvalue()
     assert torch.load(io.BytesIO(pickled.getvalue()), weights_only=False).provenance is None
+
+
+def test_a_record_belongs_to_its_weights_whatever_they_are_called(sat):
+    sat("train --out run")
+    sat("train --out other --split-seed 1")
+    Path("run/model.safetensors").rename("run/best.safetensors")
+    shutil.copy("other/model.safetensors", "run")
+    assert load_model("run/best.safetensors")[0].provenance.complete
+    assert "cannot be checked" in sat("attack --model run --out scored")
+    line = "attack --model small-cnn:4 --weights run/checkpoint.safetensors --out wrong"
+    assert "whose weights are in model.safetensors" in sat(line, 1)
+
+
+def test_weights_that_learnt_on_in_ones_own_loop_cannot_be_checked(sat, device):
+    sat("train --out run")
+    model, about = load_model("run")
+    save_model("same", model.to(device, memory_format=torch.channels_last), about)
+    model(load_data("photos").test.tensors()[0].to(device)).square().sum().backward()
+    torch.optim.SGD(model.parameters(), 0.01).step()
+    save_model("further", model, about)
+    assert "cannot be checked" not in sat("attack --model same --out known")
+    printed = sat(f"attack --data {renamed()} --model further --out unknown")
+    assert "cannot be checked" in printed and "that the model has learnt from" in printed
 
 
 def test_a_module_of_ones_own_remembers_too(sat, device):

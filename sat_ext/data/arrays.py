@@ -11,6 +11,7 @@ from sat_ext.data.depth import describe_pixels
 from sat_ext.data.division import divide
 from sat_ext.data.fitting import Fit
 from sat_ext.data.mask_values import table_for_arrays
+from sat_ext.data.notices import notice
 from sat_ext.data.splits import Augment, Split, Splits, TensorSplit, decode_all, without_copies
 from sat_ext.records.data_options import DataOptions
 
@@ -89,7 +90,7 @@ def from_arrays(
 
     return Splits(
         name,
-        fitted(without_copies(train, test)),
+        fitted(without_copies(train, test, exact=bool(options.keep_copies))),
         fitted(test),
         class_names,
         dense,
@@ -109,6 +110,8 @@ def _class_table(
             f"occur: over the limit of {_SPARSE_CLASSES:,} classes, a tenth of them must. If it "
             "is no stray label, set classes to their number"
         )
+    if not names and not options.classes and distinct <= highest:
+        notice(f"the highest label makes {highest + 1:,} classes, of which {distinct:,} occur")
     names = names or numbered(highest + 1)
     if highest >= len(names):
         raise ValueError(f"label {highest} is not one of the {len(names)} classes")

@@ -83,7 +83,8 @@ def match_classes(
     if is_numbered(known):
         raise ValueError(
             f"the data has {len(names)} named classes and the model {len(known)} unnamed ones: "
-            "give the model's class names, in the order of its outputs"
+            "give the model's class names, in the order of its outputs. If those are features and "
+            "no classes, train a head on them first"
         )
     stray = names[found.index(None)]
     nearest = difflib.get_close_matches(stray, known, n=1)

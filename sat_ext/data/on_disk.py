@@ -116,11 +116,10 @@ def open_files(root: Path, layout: Layout, options: DataOptions) -> Splits:
     fit = Fit.of(options, channels, lambda: _natural_size(headers, dense), dense)
     first, second = (FileSplit(e, fit, layout.table, options.pixel_range) for e in (train, test))
     splits: tuple[Split, Split] = first, second
-    if options.fits_in_memory(first.nbytes + second.nbytes):
-        scored = second.in_memory()
-        splits = without_copies(first.in_memory(), scored), scored
-    elif len(first) + len(second) <= _COMPARED_BY_CONTENT:
-        splits = without_copies(first, second), second
+    if held := options.fits_in_memory(first.nbytes + second.nbytes):
+        splits = first.in_memory(), second.in_memory()
+    if not options.keep_copies and (held or len(first) + len(second) <= _COMPARED_BY_CONTENT):
+        splits = without_copies(*splits), splits[1]
     return Splits(
         root.resolve().name,
         *splits,

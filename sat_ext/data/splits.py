@@ -202,9 +202,10 @@ def among(split: Split, stored: Tensor) -> Tensor:
     return find_copies(split.content_digests(), stored.cpu())[0]
 
 
-def without_copies(train: AnySplit, test: Split) -> AnySplit:
-    """`train` without the images that `test` has too."""
-    _, copies = find_copies(test.content_digests(), train.content_digests())
+def without_copies(train: AnySplit, test: Split, exact: bool = False) -> AnySplit:
+    """`train` without the images that `test` has too; if `exact`, with the very same pixels."""
+    own, tested = train.content_digests(), test.content_digests()
+    copies = torch.isin(hashes(own), hashes(tested)) if exact else find_copies(tested, own)[1]
     note_copies(int(copies.sum()), len(train))
     return train.subset((~copies).nonzero()[:, 0]) if copies.any() else train
 

@@ -1,7 +1,8 @@
 """Loading a model, data and an attack's aim, by name, so that they fit each other."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from sat_ext.data.images import fit_mask, read_image, read_mask
 from sat_ext.evaluation.assessment import Plan
 from sat_ext.evaluation.unseen import load_unseen
 from sat_ext.models import Model, describe_model, load_model
+from sat_ext.runtime.model import infer
 from sat_ext.runtime.pixels import PixelSpace
+from sat_ext.tasks import as_task
 
 
 def load_for_attack(
@@ -41,10 +44,24 @@ def load_for_attack(
     )
     if not about.trained:
         raise ValueError(f"{model} is untrained: give its weights, or a trained run's folder")
-    wanted: Any = {"classes": about.labels} | about.input_options(options.pop("size", None))
+    # `load_unseen` takes the options of the training itself, unless it is told not to.
+    wanted = replace(about, reading={}).input_options(options.pop("size", None))
     given = {name: value for name, value in options.items() if value is not None}
-    splits = load_unseen(data, network.provenance, **wanted | given)
+    load = partial(
+        load_unseen, data, network.provenance, **{"classes": about.labels} | wanted | given
+    )
+    splits = load()
+    if splits.options.classes is None and splits.labelled:
+        # Only running the model shows its classes, and they decide how labels are to be read.
+        splits = load(classes=_count_classes(network, splits))
     return network, splits, read_plan(splits, perturbation=saved, allow_chance=False, **planned)
+
+
+def _count_classes(model: Model, data: Splits) -> int:
+    task, x = as_task(None, None, model), torch.stack([data.test[0][0], data.train[0][0]])
+    output = infer(model, x, read=task.read)
+    task.for_output(output, x)  # Refuses an output that is no logits.
+    return int(output.shape[1])
 
 
 def read_plan(data: Splits, **given: Any) -> Plan:

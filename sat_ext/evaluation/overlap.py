@@ -1,17 +1,44 @@
-"""Refusing test data that is fitting data."""
+"""Keeping test data apart from what a perturbation was fitted on, and from what a model learnt."""
 
+import warnings
 from itertools import islice
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from sat_ext.attacks import Problem
+from sat_ext.data import DataNotice, Split, among
+from sat_ext.data.content import hashes
 from sat_ext.data.digests import digests
 from sat_ext.data.sources import Data, Source
+from sat_ext.records.provenance import Provenance
+from sat_ext.runtime.model import unwrap
 
 _STREAMED_BATCHES = 16
 _WHOLE_SAMPLERS = ("SequentialSampler", "RandomSampler")
+
+
+def not_learnt(model: nn.Module, data: Data) -> Data:
+    """A split without the images that the model is on record as having learnt from.
+
+    If it has learnt from them all, the caller wants its score on its training data, and gets that.
+    """
+    record = getattr(unwrap(model), "provenance", None)
+    if not isinstance(data, Split) or not isinstance(record, Provenance) or record.learnt is None:
+        return data
+    # This spares the usual case, as after each epoch, the search among all the training images.
+    if torch.isin(hashes(data.content_digests()), hashes(torch.as_tensor(record.held_out))).all():
+        return data
+    if not (seen := among(data, torch.from_numpy(record.learnt))).any():
+        return data
+    if seen.all():
+        text = "the model has learnt from all these images, so this is no test score"
+    else:
+        text = f"left out {int(seen.sum()):,} images that the model has learnt from"
+        data = data.subset((~seen).nonzero()[:, 0])
+    warnings.warn(text, DataNotice, stacklevel=3)
+    return data
 
 
 def same_images(fit_data: Data, test_data: Data) -> bool:

@@ -36,9 +36,20 @@ def save_model(folder: str | os.PathLike[str], model: nn.Module, description: De
     if not statistics:
         raise TypeError("save_model needs a Model: a network behind its Normalize")
     path = Path(folder) / MODEL_FILE
-    (getattr(getattr(model, "module", model), "provenance", None) or Provenance()).save_beside(path)
     _FORMAT.write(path, state, {"model": replace(description, trained=True).to_json()})
+    provenance = getattr(getattr(model, "module", model), "provenance", None) or Provenance()
+    provenance.of(model.parameters()).save_beside(path, _mark(path))
     return path
+
+
+def read_provenance(path: Path) -> Provenance:
+    """What is recorded of the images that the weights in a file have learnt from."""
+    return Provenance.load_beside(path, _mark(path))
+
+
+def _mark(path: Path) -> int | None:
+    facts = _FORMAT.read_facts(path) if path.suffix == ".safetensors" else None
+    return facts.get("checksum") if facts else None
 
 
 def weights_file(path: str | os.PathLike[str]) -> Path:
@@ -56,6 +67,8 @@ def read_description(path: Path) -> Description | None:
         return None
     try:
         facts = _FORMAT.read_facts(path)
+        if facts is not None and "model" not in facts:
+            raise ValueError(f"it is another file of a run, whose weights are in {MODEL_FILE}")
         return None if facts is None else Description.from_json(facts["model"])
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path}: not a readable model file: {error}") from error

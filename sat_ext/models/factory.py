@@ -37,6 +37,8 @@ def from_factory(spec: str) -> Architecture:
         head, classes = _find_head(network, wanted)
         if wanted.classes is None or classes in (None, wanted.classes):
             return network, replace(wanted, classes=wanted.classes or classes, trained=True)
+        if head is None and (classes, wanted.classes) == (1, 2):  # One logit tells two apart.
+            return network, replace(wanted, trained=True)
         if head is not None:
             _resize(head, wanted.classes)
         # The last layer to run can also be an auxiliary head, which leaves the logits as they were.
@@ -88,6 +90,8 @@ def _find_head(network: nn.Module, wanted: Description) -> tuple[Layer | None, i
     finally:
         for hook in hooks:
             hook.remove()
+    if isinstance(output, torch.Tensor) and output.ndim == 3 and output.shape[2] > 1:
+        return None, None  # Rows of queries or tokens, as a detector gives, are not classes.
     classes = _width(output, wanted.output) or len((ran or declared)[-1].weight)
     return next((layer for layer in reversed(ran) if len(layer.weight) == classes), None), classes
 

@@ -13,6 +13,7 @@ from sat_ext.models.catalog import BUILT_IN, find_architecture, is_factory
 from sat_ext.models.checkpoints import (
     MODEL_FILE,
     read_description,
+    read_provenance,
     read_state,
     split_normalization,
     weights_file,
@@ -102,14 +103,16 @@ def load_model(
     if built.channels and not {len(built.mean), len(built.std)} <= {1, built.channels}:
         raise ValueError(f"mean and std must have one value each, or {built.channels}")
     model = Model(Normalize(built.mean, built.std), network, built.output).eval()
-    model.provenance = provenance_of(spec, weights)
-    return model, built
+    if path is None:
+        return model, built
+    model.provenance = read_provenance(path).of(model.parameters())
+    return model, replace(built, reading=model.provenance.options)
 
 
 def provenance_of(spec: PathLike, weights: PathLike | None = None) -> Provenance | None:
     """What is recorded of the images that stored weights have learnt from."""
     path = _resolve(spec, weights)[2]
-    return None if path is None else Provenance.load_beside(path)
+    return None if path is None else read_provenance(path)
 
 
 def _resolve(

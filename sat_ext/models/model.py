@@ -32,6 +32,8 @@ class Description:
     """How images are brought to `size`; None leaves that to `load_data`."""
     config: str | None = field(default=None, repr=False)
     """The JSON from which a Hugging Face network is built."""
+    reading: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The data options of its training, which `load_model` takes from its provenance."""
 
     def __post_init__(self) -> None:
         size = self.size and as_size(self.size)
@@ -45,10 +47,12 @@ class Description:
     def input_options(self, size: int | Sequence[int] | None = None) -> dict[str, Any]:
         """The arguments of `load_data` that give images as this model takes them.
 
+        They include the options with which its training read the data, such as `void`.
         A `size` that is not the model's own takes the place of its resizing and cropping.
         """
         fitted = replace(self, size=as_size(size)) if size else self
-        return {"size": fitted.size, "channels": fitted.channels, "preprocess": fitted.preprocess}
+        own = {"size": fitted.size, "channels": fitted.channels, "preprocess": fitted.preprocess}
+        return self.reading | own
 
     @property
     def labels(self) -> tuple[str, ...] | int | None:
@@ -56,7 +60,8 @@ class Description:
         return self.class_names or self.classes
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"size": self.size and tuple(self.size)}
+        stored = {name: value for name, value in asdict(self).items() if name != "reading"}
+        return stored | {"size": self.size and tuple(self.size)}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Description":

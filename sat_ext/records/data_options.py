@@ -56,6 +56,9 @@ class DataOptions:
     validation: bool | None = _option(
         "Test on a validation split, and leave the real test split unused."
     )
+    keep_copies: bool | None = _option(
+        "Keep training images that are resized or re-saved copies of test images.", of_data=False
+    )
     memory: int | None = _option(
         "Files that decode to at most this many bytes are held in memory; 2 GiB by default.",
         of_data=False,

@@ -58,7 +58,7 @@ _WRITTEN = {
 _reading: Any = {
     option.name: (_WRITTEN.get(option.name, option.type) | None, described(option.metadata["help"]))  # type: ignore[operator]
     for option in fields(DataOptions)
-    if option.name not in ("preprocess", "memory")
+    if option.name not in ("preprocess", "keep_copies", "memory")
 }
 _Reading: Any = create_model("Reading", __base__=Options, **_reading)
 
