@@ -127,6 +127,34 @@ def test_weights_that_learnt_on_in_ones_own_loop_cannot_be_checked(sat, device):
     assert "cannot be checked" in printed and "that the model has learnt from" in printed
 
 
+def test_so_it_is_between_two_trainings_in_one_process(sat):
+    model, data = nn.Sequential(nn.Flatten(), nn.Linear(64, 2)), load_data("photos")
+    for _ in range(2):
+        sat_ext.train(model, data, Settings("none", epochs=1, batch_size=8))
+    assert model.provenance.complete
+    model[1].bias.detach().add_(1)
+    with pytest.warns(DataNotice, match="cannot be checked"):
+        sat_ext.train(model, data, Settings("none", epochs=1, batch_size=8))
+    assert not model.provenance.complete
+
+
+def test_a_run_that_began_with_copies_of_test_images_goes_on_and_is_not_scored_on_them(sat):
+    """Release 0.1.0 left out only files with the same bytes."""
+    shutil.copytree("photos", "leaky/train")
+    for path in Path("photos").glob("*/?.png"):
+        (folder := Path("leaky/test", path.parent.name)).mkdir(parents=True, exist_ok=True)
+        Image.open(path).save(folder / f"{path.stem}.bmp")
+        Image.open(path).rotate(90).save(folder / path.name)
+    model, about, data = load_for_training("leaky", "small-cnn:4", keep_copies=True)
+    with pytest.warns(UserWarning, match="left out 10 test images"):
+        settings = Settings("none", epochs=2, batch_size=8)
+        sat_ext.train(model, data, settings, out="run", description=about)
+    Path("run/model.safetensors").unlink()
+    assert "60 training" in sat("train --data leaky --out run")
+    assert len(load_model("run")[0].provenance.held_out) == 10
+    assert "50 training" in sat("train --data leaky --out new")
+
+
 def test_a_module_of_ones_own_remembers_too(sat, device):
     model, data = nn.Sequential(nn.Flatten(), nn.Linear(64, 2)), load_data("photos")
     entry = sat_ext.train(model, data, Settings("none", epochs=2, batch_size=8), device=device)

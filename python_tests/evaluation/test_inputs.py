@@ -8,6 +8,8 @@ from sat_ext import evaluate
 from sat_ext.data import DataOptions, Splits, TensorSplit
 from sat_ext.evaluation.inputs import load_for_attack, read_target
 
+pytestmark = pytest.mark.filterwarnings("ignore::sat_ext.data.DataNotice")
+
 
 @pytest.mark.parametrize(
     ("names", "void", "stored", "expected"),
@@ -66,6 +68,7 @@ def test_a_model_without_layers_decides_how_masks_are_read(tmp_path):
         load_for_attack(data, f"{__name__}:segmenter")
     model, splits, _ = load_for_attack(data, f"{__name__}:segmenter", void=0)
     assert evaluate(model, splits.test).mean_iou == 1
+    assert "cannot be checked" in splits.notices[0]
 
 
 def test_a_model_without_layers_is_asked_for_its_order_and_a_detector_for_a_task(tmp_path):

@@ -17,6 +17,8 @@ from sat_ext.data.images import fit_mask, read_image, read_mask
 from sat_ext.evaluation.assessment import Plan
 from sat_ext.evaluation.unseen import load_unseen
 from sat_ext.models import Model, describe_model, load_model
+from sat_ext.models.catalog import is_factory
+from sat_ext.records.provenance import Provenance
 from sat_ext.runtime.model import infer
 from sat_ext.runtime.pixels import PixelSpace
 from sat_ext.tasks import as_task
@@ -47,9 +49,9 @@ def load_for_attack(
     # `load_unseen` takes the options of the training itself, unless it is told not to.
     wanted = replace(about, reading={}).input_options(options.pop("size", None))
     given = {name: value for name, value in options.items() if value is not None}
-    load = partial(
-        load_unseen, data, network.provenance, **{"classes": about.labels} | wanted | given
-    )
+    # A factory's weights have learnt from something, and nothing says from what.
+    provenance = network.provenance or (Provenance() if is_factory(about.spec) else None)
+    load = partial(load_unseen, data, provenance, **{"classes": about.labels} | wanted | given)
     splits = load()
     if splits.options.classes is None and splits.labelled:
         # Only running the model shows its classes, and they decide how labels are to be read.

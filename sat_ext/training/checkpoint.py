@@ -14,7 +14,7 @@ from sat_ext.evaluation.outputs import holding
 from sat_ext.files import write_json
 from sat_ext.records.folder import CHECKPOINT_FILE
 from sat_ext.records.record import difference
-from sat_ext.records.results import RESULTS_FILE
+from sat_ext.records.results import RESULTS_FILE, Run
 from sat_ext.records.tensors import TensorFormat, checksum
 from sat_ext.runtime import ranks
 from sat_ext.training.settings import Settings
@@ -56,6 +56,10 @@ def data_begun_with(folder: str | os.PathLike[str]) -> list[Any]:
     for path in (*Path(folder).glob(CHECKPOINT_FILE), *Path(folder).glob(f"*/{CHECKPOINT_FILE}")):
         with suppress(ValueError):  # Damage is reported when the run is opened.
             found += [facts["run"]["training data"]] if (facts := _FORMAT.read_facts(path)) else []
+    # A sweep's starting model may have been measured and never trained.
+    for path in Path(folder).glob(f"*/*/{RESULTS_FILE}"):
+        with suppress(ValueError, KeyError):
+            found.append((Run.load(path.parent).identity or {})["starting training data"])
     return ranks.first_rank_value(found)
 
 

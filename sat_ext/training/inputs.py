@@ -37,11 +37,13 @@ def load_for_training(
     known, provenance = describe_model(model, weights), provenance_of(model, weights)
     options = known.input_options(size) | data_options
     splits = load_unseen(data, provenance, **options)
-    begun_with = data_begun_with(resuming) if resuming and options["preprocess"] else []
+    begun_with = data_begun_with(resuming) if resuming else []
     if begun_with and fingerprint(splits.train) not in begun_with:
-        # Release 0.1.0 knew no preprocessing, and a run must end on the pixels that it began with.
+        # Release 0.1.0 knew no preprocessing and kept re-saved copies of test images. A run must
+        # end on the images that it began with, so `train` leaves those out of the test split.
         plain = replace(known, preprocess=None).input_options(size) | data_options
-        splits = load_unseen(data, provenance, **plain)
+        earlier = load_unseen(data, provenance, **plain | {"keep_copies": True})
+        splits = earlier if fingerprint(earlier.train) in begun_with else splits
     if not splits.labelled:
         raise ValueError(f"{data} has no labels to train on")
     channels, height, width = splits.shape

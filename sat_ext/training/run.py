@@ -84,6 +84,7 @@ def train(
     device = next(model.parameters(), torch.empty(0)).device
     measuring = plan.identity(data) if plan else {}  # A mistake in it shows before the training.
     provenance = getattr(model, "provenance", None)
+    provenance = provenance and provenance.of(model.parameters())
     data = unseen(data, provenance)
     trained = description is not None and _has_learnt(description)
     settings = settings.resolved(dense=data.dense, trained=trained, **asdict(data.augment))
@@ -118,6 +119,7 @@ def train(
                 step.restore(state)
                 state.clear()
             Loop(step, loader, settings, position, folder, progress).run(end_epoch)
+        model.provenance = whole.provenance = provenance.of(model.parameters())  # type: ignore[assignment]
         execution = str(step.execution)
         del step, loader  # Scoring may need their memory.
         if folder:
