@@ -33,9 +33,9 @@ def test_load_data_finds_no_test_image_among_the_training_images():
     assert torch.equal(loaded.test.labels, sample.test.labels)
 
 
-def test_importing_loads_no_optional_library():
+def test_importing_loads_no_heavy_or_optional_library():
     code = (
         "import sys, sat_ext.data, sat_ext.models; sat_ext.data.fashion_sample();"
-        "print([m for m in ('PIL', 'torchvision', 'timm', 'safetensors') if m in sys.modules])"
+        "print([m for m in ('torchvision', 'timm', 'transformers') if m in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
