@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from sat_ext.data import load_data
 from sat_ext.data.content import digests_of, find_copies
@@ -22,6 +22,7 @@ def scaled(factor):
 
 
 CHANGES = {"JPEG 75": as_jpeg, "x2": scaled(2), "x3/4": scaled(0.75), "x1/2": scaled(0.5)}
+CHANGES["mirrored"] = ImageOps.mirror
 
 
 def recognised(digests, stored):

@@ -194,3 +194,12 @@ def test_a_command_begins_with_what_it_understood(sat):
     )
     assert "less 0.4, divided by 0.2" in rest[1]
     assert sat("attack --model run --out scored").splitlines()[:2] == [first, rest[0]]
+
+
+def test_it_also_says_what_became_of_the_head(sat):
+    assert "head" not in sat("train --out run") + sat("train --model run --out same")
+    torch.save(load_model("run")[0].network.state_dict(), "plain.pth")
+    assert "keeping their head" in sat("train --weights plain.pth --out kept")
+    Path("photos/b").rename("photos/c")
+    assert "a fresh one takes its place" in sat("train --model run --out fresh")
+    assert "with 1 channels, not 3" in sat("attack --model fresh --channels 3 --out wrong", 1)

@@ -116,3 +116,15 @@ def test_images_on_any_device_have_the_same_digests(device):
     split = as_split(photos(3))
     moved = TensorSplit(split.images.to(device), split.labels.to(device))
     assert among(moved, split.content_digests()[:2].to(device)).tolist() == [True, True, False]
+
+
+def test_every_variant_of_a_test_image_is_left_out_of_training(write, tmp_path):
+    """Exports that were augmented before they were divided look like this."""
+    for n, pixels in enumerate(photos(30)):
+        split = "test" if n < 10 else "train"
+        write(f"{split}/{n % 2}/{n}.png", pixels)
+        write(f"train/{n % 2}/{n}-mirrored.png", pixels[:, ::-1].copy())
+        for quality in (75, 85, 95):
+            write(f"train/{n % 2}/{n}-{quality}.jpg", pixels, quality=quality)
+    with pytest.warns(DataNotice, match="left out 40 training images"):
+        assert len(load_data(tmp_path).train) == 100

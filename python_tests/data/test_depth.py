@@ -147,3 +147,10 @@ def test_an_unclear_channel_axis_is_asked_for(save):
     with pytest.raises(ValueError, match="set channels"):
         load_data(path)
     assert [load_data(path, channels=c).shape for c in (5, 7)] == [(5, 6, 7), (7, 5, 6)]
+
+
+def test_a_deep_range_is_refused_for_files_of_eight_bits(write, tmp_path):
+    for n in range(4):
+        write(f"{n % 2}/{n}.png")
+    with pytest.raises(ValueError, match=r"ends at 1023.*8 bits"):
+        load_data(tmp_path, pixel_range=1023)

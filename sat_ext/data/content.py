@@ -1,7 +1,7 @@
 """Content digests: recognising an image after it was renamed, repacked, resized or saved again.
 
 A digest is 72 bytes. The first 8 are a hash of the decoded pixels, which finds exact copies. The
-other 64 are a grey thumbnail of 8x8, which finds copies that were resized or compressed.
+other 64 are a grey thumbnail of 8x8, which finds copies that were resized, compressed or mirrored.
 """
 
 import hashlib
@@ -21,6 +21,8 @@ _TOLERANCE = 0.1
 # And the next nearest image is this many times further off. In a set whose images all look alike,
 # such as frames from one camera, none stands out so.
 _MARGIN = 3
+# An image may have been saved several times, so up to this many may stand out together.
+_MOST_COPIES = 4
 
 
 def digests_of(images: np.ndarray) -> Tensor:
@@ -53,9 +55,12 @@ def find_copies(digests: Tensor, stored: Tensor) -> tuple[Tensor, Tensor]:
     own, theirs = hashes(digests), hashes(stored)
     found, copies = torch.isin(own, theirs), torch.isin(theirs, own)
     rest = (~found).nonzero()[:, 0]
-    alike, originals = _look_alikes(digests[rest, _HASH:], stored[:, _HASH:], theirs)
+    thumbnails = digests[rest, _HASH:]
+    mirrored = thumbnails.unflatten(1, (_SIDE, _SIDE)).flip(2).flatten(1)
+    alike, originals = _look_alikes(torch.cat([thumbnails, mirrored]), stored[:, _HASH:], theirs)
+    alike = rest.repeat(2)[alike].unique()
     if len(alike) > len(digests) // 200:
-        found[rest[alike]] = True
+        found[alike] = True
         copies |= torch.isin(theirs, originals)
     return found, copies
 
@@ -91,6 +96,8 @@ def _averages(length: int) -> np.ndarray:
 
 def _look_alikes(thumbnails: Tensor, stored: Tensor, names: Tensor) -> tuple[Tensor, Tensor]:
     """The indices of the thumbnails that copy a stored one, and the `names` of those originals."""
+    distinct = torch.from_numpy(np.unique(names.numpy(), return_index=True)[1])
+    stored, names = stored[distinct], names[distinct]
     # Centred, the sums of squares are whole numbers that fp32 holds exactly on any machine.
     own, theirs = thumbnails.float() - 128, stored.float() - 128
     limits = _TOLERANCE * (own - own.mean(1, keepdim=True)).norm(dim=1)
@@ -111,10 +118,11 @@ def _look_alikes(thumbnails: Tensor, stored: Tensor, names: Tensor) -> tuple[Ten
         if window.start == window.stop:
             continue
         rows = rows[distances(rows, window).amin(1) < limits[rows] ** 2]
-        everyone = distances(rows, slice(None))
-        nearest, where = everyone.min(1)
-        others = everyone.masked_fill_(names == names[where, None], torch.inf).amin(1)
-        stands_out = (nearest * _MARGIN**2 < others) & others.isfinite()
-        found.append(rows[stands_out])
-        originals.append(names[where[stands_out]])
+        count = min(_MOST_COPIES + 1, len(names))
+        nearest, where = distances(rows, slice(None)).topk(count, largest=False)
+        near, following = nearest[:, :-1], nearest[:, 1:]
+        gaps = (near < limits[rows, None] ** 2) & (near * _MARGIN**2 < following)
+        before_a_gap = gaps.flip(1).cumsum(1).flip(1) > 0
+        found.append(rows[gaps.any(1)])
+        originals.append(names[where[:, :-1][before_a_gap]])
     return torch.cat(found), torch.cat(originals)

@@ -149,6 +149,11 @@ def _check_depth(headers: Headers, options: DataOptions) -> str:
     elif 0 < len(deep) < len(headers):
         shallow = next(path for path, header in headers.items() if not header.deep)
         raise ValueError(f"no pixel_range fits both the 8 bits of {shallow} and those of {deep[0]}")
+    elif not deep and options.pixel_range and options.pixel_range[1] > 256:
+        raise ValueError(
+            f"pixel_range ends at {options.pixel_range[1]:g}, but files such as "
+            f"{next(iter(headers))} have 8 bits, so they would be read as nearly black"
+        )
     return describe_pixels(options, "16-bit pixels, scaled to 8 bits" if deep else "8-bit pixels")
 
 

@@ -40,18 +40,19 @@ def load_for_attack(
     saved = None if perturbation is None else Perturbation.load(perturbation).into(PixelSpace())
     if saved is not None and (planned.get("target") or planned.get("mask")):
         raise ValueError("a saved perturbation brings its own target and mask")
-    known = describe_model(model, weights)
+    channels = options.get("channels") or describe_model(model, weights).channels
     network, about = load_model(
-        model, weights, mean=mean, std=std, output=output, channels=known.channels
+        model, weights, mean=mean, std=std, output=output, channels=channels
     )
     if not about.trained:
         raise ValueError(f"{model} is untrained: give its weights, or a trained run's folder")
     # `load_unseen` takes the options of the training itself, unless it is told not to.
-    wanted = replace(about, reading={}).input_options(options.pop("size", None))
-    given = {name: value for name, value in options.items() if value is not None}
+    wanted: Any = replace(about, reading={}).input_options(options.pop("size", None))
+    wanted["classes"] = about.labels
+    given: Any = {name: value for name, value in options.items() if value is not None}
     # A factory's weights have learnt from something, and nothing says from what.
     provenance = network.provenance or (Provenance() if is_factory(about.spec) else None)
-    load = partial(load_unseen, data, provenance, **{"classes": about.labels} | wanted | given)
+    load = partial(load_unseen, data, provenance, **wanted | given)
     splits = load()
     if splits.options.classes is None and splits.labelled:
         # Only running the model shows its classes, and they decide how labels are to be read.

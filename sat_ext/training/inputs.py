@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from sat_ext.data import Splits
+from sat_ext.data.notices import collecting_notices
 from sat_ext.evaluation.unseen import load_unseen
 from sat_ext.models import Description, Model, describe_model, load_model, provenance_of
+from sat_ext.models.catalog import is_factory
 from sat_ext.training.checkpoint import data_begun_with, fingerprint
 
 PathLike = str | os.PathLike[str]
@@ -47,7 +49,7 @@ def load_for_training(
     if not splits.labelled:
         raise ValueError(f"{data} has no labels to train on")
     channels, height, width = splits.shape
-    with torch.random.fork_rng([]):
+    with torch.random.fork_rng([]), collecting_notices() as notices:
         torch.default_generator.manual_seed(seed)
         network, description = load_model(
             model,
@@ -60,4 +62,6 @@ def load_for_training(
             output=output,
             preprocess=splits.options.preprocess,
         )
-    return network, description, splits
+    if not description.trained and (weights or known.trained or is_factory(known.spec)):
+        notices.append("the model's head was for other classes, so a fresh one takes its place")
+    return network, description, replace(splits, notices=(*splits.notices, *notices))
