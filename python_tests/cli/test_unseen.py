@@ -58,6 +58,23 @@ def test_the_same_images_in_another_form_get_the_same_score(sat, again):
         assert images(splits.train) == images(original.train)
 
 
+def test_the_functions_leave_learnt_images_out_too(sat, device):
+    sat("train --out run")
+    model, data = load_model("run")[0].to(device), load_data(renamed())
+    learnt = images(load_data("photos").train)
+    x, y = data.test.tensors()
+    new = [image.numpy().tobytes() not in learnt for image in data.test.images]
+    assert 0 < sum(new) < len(new)
+    expected = sat_ext.evaluate(model, (x[new], y[new]))
+    with pytest.warns(DataNotice, match=f"left out {new.count(False)} images"):
+        assert sat_ext.evaluate(model, data.test) == expected
+    with pytest.warns(DataNotice, match="left out"):
+        found = sat_ext.pgd_accuracy(model, data.test, 1e-6, steps=1, fast=False)
+    assert found == pytest.approx(expected.accuracy)
+    with pytest.warns(DataNotice, match="no test score"):
+        assert sat_ext.evaluate(model, load_data("photos").train).images == 48
+
+
 def test_the_options_of_the_training_are_taken_unless_others_are_given(sat):
     sat("train --out run --held-out 0.3 --split-seed 1")
     printed = sat("attack --model run --out same")

@@ -11,6 +11,7 @@ from sat_ext.attacks import Perturbation, PgdSettings, Problem, Steps
 from sat_ext.attacks.heap import NO_GRADIENT
 from sat_ext.attacks.masking import mend_gradients
 from sat_ext.data.sources import Data
+from sat_ext.evaluation.overlap import not_learnt
 from sat_ext.runtime.model import unwrap
 from sat_ext.runtime.pixels import PixelSpace, Statistic
 from sat_ext.tasks import Task, as_task
@@ -43,7 +44,7 @@ def risk_ladder(
         raise ValueError(f"batch_size must be a power of two, not {batch_size}")
     problem = Problem(
         model,
-        data,
+        not_learnt(model, data),
         perturbation.threat,
         as_task(task, ignore_index, unwrap(model)),
         perturbation.space,
@@ -80,7 +81,7 @@ def pgd_accuracy(
     """
     problem = Problem(
         model,
-        data,
+        not_learnt(model, data),
         as_threat(eps, threat, mask),
         as_task(task, ignore_index, unwrap(model)),
         PixelSpace.of(bounds, mean, std),

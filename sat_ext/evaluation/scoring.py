@@ -14,6 +14,7 @@ from sat_ext.attacks import HeapAdversary, Perturbation
 from sat_ext.attacks.heap import NO_GRADIENT
 from sat_ext.data.digests import digests
 from sat_ext.data.sources import Data, Source
+from sat_ext.evaluation.overlap import not_learnt
 from sat_ext.evaluation.scores import Scores, Tally
 from sat_ext.runtime import meter
 from sat_ext.runtime.model import device_of, infer, unwrap
@@ -88,6 +89,7 @@ class Scorer:
     ) -> None:
         self.model, self.task, self.space = unwrap(model), task, space
         self.ranks = ranks = Ranks.of(across_ranks)
+        data = not_learnt(model, data)
         self.source = Source(data, device_of(self.model, data), (ranks.rank, ranks.world))
         self.draws = RepeatedDraws(self.source.device)
         self._predictions: dict[Any, tuple[Tensor, torch.dtype]] = {}
