@@ -116,7 +116,8 @@ def test_cuda_is_usable_after_a_failed_capture(device, wait):
     x = torch.zeros(64, device=device)
     for _ in range(3):
         assert torch.equal(failing(x)[0], x + 1)
-    assert failing.failure and not torch.cuda.is_current_stream_capturing()
+    assert "previous error" not in failing.failure
+    assert not torch.cuda.is_current_stream_capturing()
     draws = [torch.rand_like(x), *(working(x)[0] for _ in range(3))]
     assert len({draw.sum().item() for draw in draws}) == 4 and working.graphs
 

@@ -1,5 +1,7 @@
 """Passes fit the card, and running out of memory costs time but never a result."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -10,12 +12,12 @@ from sat_ext.accelerator import Replayer, TrainingGraph, in_passes, selection
 MIB = 2**20
 
 
-def cramped(function, most):
+def cramped(function, most, error=None):
     """`function`, as on a device whose memory holds passes of `most` images."""
 
     def limited(x, *rest):
         if len(x) > most:
-            raise torch.OutOfMemoryError("out of memory")
+            raise error or torch.OutOfMemoryError("out of memory")
         return function(x, *rest)
 
     return limited
@@ -28,6 +30,32 @@ def test_a_batch_is_halved_until_it_fits(device):
     assert in_passes(torch.neg, x[:0]).shape == (0, 2)
     with pytest.raises(torch.OutOfMemoryError):
         in_passes(cramped(torch.neg, 0), x)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "FIND was unable to find an engine to execute this computation",
+    ],
+)
+def test_a_library_may_run_out_in_its_own_words(words):
+    x = torch.rand(5)
+    assert torch.equal(in_passes(cramped(torch.neg, 2, RuntimeError(words)), x), -x)
+    with pytest.raises(RuntimeError, match="another"):
+        in_passes(cramped(torch.neg, 2, RuntimeError("another fault")), x)
+
+
+def test_an_attack_goes_on_where_only_small_passes_have_an_engine(gpu):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16, 3)).cuda()
+    x, y = torch.rand(12, 3, 4, 4).cuda(), torch.arange(12).cuda() % 3
+    whole, parts = (HeapAdversary(model, 0.1, 1, random_start=False) for _ in range(2))
+    expected = whole(x, y)
+    with gpu.missing_engines(lambda _, images, __: len(images) > 3):
+        for _ in range(3):
+            assert (parts(x, y) != expected).float().mean() < 0.01
+    assert parts.execution == replace(whole.execution, graph=True)
 
 
 @pytest.mark.cuda
@@ -135,3 +163,14 @@ def test_scoring_between_steps_takes_the_training_graphs_memory(gpu):
                 step(x)
             assert in_passes(large, x).item() == 1
     assert total.item() == 30 and step.replayed and "too little memory" in step.reason
+
+
+def test_a_step_whose_first_graph_does_not_fit_says_so(gpu):
+    def step(x):
+        size = 900 if torch.cuda.is_current_stream_capturing() else 1
+        return (x * 1 + x.new_empty(size * MIB // 4)[:1].zero_(),)
+
+    graph, x = TrainingGraph(step, list), torch.ones(1).cuda()
+    with gpu.free_memory(500 * MIB):
+        assert graph(x)[0].item() == 1 and "too few steps" in graph.reason
+        assert graph(x)[0].item() == 1 and "too little memory" in graph.reason

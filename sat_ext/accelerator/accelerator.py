@@ -4,10 +4,9 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
-from sat_ext.accelerator.capture import Replayer, Tensors, drop_graphs, is_capturing
+from sat_ext.accelerator.capture import Replayer, Tensors, drop_graphs, is_capturing, ran_out
 from sat_ext.accelerator.networks import Network, Reader
 from sat_ext.accelerator.selection import Execution, Selection
 from sat_ext.runtime.model import evaluating, unwrap
@@ -40,9 +39,9 @@ class Accelerator:
         """How the last call ran."""
         if self._network is None:
             return None
-        failure, graph = self._replayer.failure, bool(self._replayer.graphs)
+        obstacle, graph = self._replayer.reason, bool(self._replayer.graphs)
         reasons = (*self._selection.reasons, *self._network.reasons)
-        reasons += (f"not captured: {failure}",) if failure else ()
+        reasons += (f"not captured: {obstacle}",) if obstacle else ()
         return Execution(self._network.path, self._network.dtype, graph, reasons)
 
     def run(
@@ -66,8 +65,8 @@ class Accelerator:
             run = self._replayer if graph and network.path != "original" else partial(_run, network)
             try:
                 return run(x, *tensors, function=function, **settings)
-            except torch.OutOfMemoryError:  # Outside the passes, which look after themselves.
-                if not graph or is_capturing(x) or not drop_graphs():
+            except RuntimeError as error:  # Outside the passes, which look after themselves.
+                if not (graph and ran_out(error)) or is_capturing(x) or not drop_graphs():
                     raise
             return run(x, *tensors, function=function, **settings)
 

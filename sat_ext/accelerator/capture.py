@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ Tensors = tuple[Tensor, ...]
 _KEPT_SHAPES = 8
 # After losing its graphs this often for lack of memory, a replayer stops making new ones.
 _MOST_EVICTIONS = 3
+_NO_ROOM = "the card has too little memory"
 _REPLAYERS: WeakSet["Replayer"] = WeakSet()
 # Held during a warm-up or a capture. Whoever finds it taken, be it another thread or a function
 # that is about to become part of a larger graph, runs eagerly.
@@ -37,6 +39,16 @@ def drop_graphs(evict: bool = True) -> bool:
     for replayer in (holders := holding_graphs()):
         replayer.evict() if evict else replayer.clear()
     return bool(holders)
+
+
+def ran_out(error: Exception) -> bool:
+    """Whether less memory in use might avoid `error`.
+
+    cuDNN and cuBLAS report it in their own words. And torch passes over each convolution engine
+    whose workspace does not fit, so that it may end by saying that there is none.
+    """
+    signs = ("_ALLOC", "unable to find an engine")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 def unreserved_bytes(device: torch.device) -> float:
@@ -79,6 +91,11 @@ class Replayer:
     def graphs(self) -> list[Any]:
         return [entry.graph for entry in list(self._entries.values()) if entry.graph is not None]
 
+    @property
+    def reason(self) -> str | None:
+        """Why it holds no graph, if it gave up or lost them."""
+        return self.failure or (_NO_ROOM if self._evictions and not self.graphs else None)
+
     def __call__(self, /, *tensors: Tensor, **settings: Hashable) -> Tensors:
         function = partial(self._function, **settings)
         if self.failure or not _can_capture(tensors[0]):
@@ -106,7 +123,7 @@ class Replayer:
         self.clear()
         self._evictions += 1
         if self._evictions >= _MOST_EVICTIONS:
-            self.failure = "the card has too little memory"
+            self.failure = _NO_ROOM
 
     def _capture(self, entry: _Entry, function: Callable[..., Tensors], tensors: Tensors) -> None:
         device = tensors[0].device
@@ -114,11 +131,12 @@ class Replayer:
             inputs = tuple(torch.empty_like(tensor) for tensor in tensors)
             entry.graph, entry.outputs = _record(function, inputs, self.graphs)
             entry.inputs = inputs
-        except torch.OutOfMemoryError:
-            self.evict()
         except Exception as error:  # If it is no matter of capturing, the eager run raises it.
-            self.failure = str(error).partition("\n")[0] or type(error).__name__
-            self.clear()
+            if ran_out(error):
+                self.evict()
+            else:
+                self.failure = _explained(error)
+                self.clear()
         if entry.graph is not None and self._leave_room:
             needed = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
             if unreserved_bytes(device) < 1.2 * needed:  # Capturing has emptied torch's cache.
@@ -132,6 +150,14 @@ class Replayer:
         if len(entries) > _KEPT_SHAPES:
             entries.popitem(last=False)
         return entry
+
+
+def _explained(error: BaseException) -> str:
+    """An aborted capture ends in an error that only refers to the one that aborted it."""
+    if "previous error" in str(error) and (cause := error.__context__):
+        *_, (frame, _) = traceback.walk_tb(cause.__traceback__)
+        return f"in {frame.f_code.co_qualname}, {_explained(cause)}"
+    return str(error).partition("\n")[0] or type(error).__name__
 
 
 def _can_capture(x: Tensor) -> bool:

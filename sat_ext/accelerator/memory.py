@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from sat_ext.accelerator.capture import drop_graphs, is_capturing, unreserved_bytes
+from sat_ext.accelerator.capture import drop_graphs, is_capturing, ran_out, unreserved_bytes
 
 # On a CPU fresh memory is the cost: the system hands it over a page at a time. glibc's allocator
 # keeps blocks under 32 MB for reuse, and up to twice the largest such block of free memory.
@@ -37,10 +37,11 @@ def pass_elements(x: Tensor, activations: list[int], dtype: torch.dtype) -> int:
     return int(images * x[0].numel())
 
 
-def after_running_out(error: torch.OutOfMemoryError, x: Tensor, images: int) -> int:
+def after_running_out(error: RuntimeError, x: Tensor, images: int) -> int:
     """The images a pass to try next, once passes of `images` did not fit, or else raise."""
-    if is_capturing(x):
-        raise error  # The capture is given up, and the eager run that follows finds the way.
+    # A capture is given up, and the eager run that follows finds the way.
+    if not ran_out(error) or is_capturing(x):
+        raise error
     if drop_graphs():
         return images
     if images == 1:
@@ -59,7 +60,7 @@ def in_passes(function: Callable[..., Any], x: Tensor, *per_image: Tensor) -> An
         try:
             results.append(function(*(tensor[done : done + size] for tensor in (x, *per_image))))
             done += size
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
             size = after_running_out(error, x, min(size, len(x) - done))
     return joined(results)
 

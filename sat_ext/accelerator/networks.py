@@ -80,7 +80,7 @@ class Network:
             try:
                 parts = zip(*(tensor.split(size) for tensor in (x, *labels)), strict=True)
                 return joined([function(group, *part) for part in parts]), group
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
                 if (smaller := after_running_out(error, x, size)) < size:
                     self.chunk_elements = smaller * x[0].numel()
 

@@ -48,8 +48,10 @@ class TrainingGraph:
 
     @property
     def reason(self) -> str | None:
-        """Why the steps are not being replayed, if something is in the way."""
-        return self._replayer.failure or self._obstacle
+        """Why the steps are not being replayed, or None if they are."""
+        if (obstacle := self._replayer.failure or self._obstacle) or self.replayed:
+            return obstacle
+        return self._replayer.reason or "there were too few steps"
 
     def __call__(self, *tensors: Tensor) -> Tensors:
         shapes = [(t.shape, t.stride(), t.dtype) for t in tensors]
@@ -104,8 +106,8 @@ class TrainingGraph:
         try:
             saved = [tensor.detach().clone() for tensor in live]
             return self._step(*tensors)
-        except torch.OutOfMemoryError:
-            if not capture.drop_graphs():
+        except RuntimeError as error:
+            if not (capture.ran_out(error) and capture.drop_graphs()):
                 raise
         for tensor, before in zip(live, saved, strict=False):
             tensor.detach().copy_(before)

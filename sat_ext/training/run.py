@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -211,6 +212,10 @@ def _training(model: nn.Module, device: torch.device) -> Iterator[None]:
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         ):
             yield
+    except torch.OutOfMemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # They hold the pass, and so the whole card.
+        error.add_note("Lower batch_size. Splitting the pass would change BatchNorm's statistics.")
+        raise
     finally:
         torch.backends.cudnn.benchmark = benchmark
         model.eval().zero_grad()

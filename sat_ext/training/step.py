@@ -54,7 +54,7 @@ class Step:
         reason = self._obstacle or self.graph.reason
         dtype = torch.bfloat16 if self.mode.bf16 else torch.float32
         reasons = (f"not captured: {reason}",) if reason else ()
-        return Execution("original", dtype, self.graph.replayed and not reason, reasons)
+        return Execution("original", dtype, not reason, reasons)
 
     def __call__(self, x: Tensor, y: Tensor, lr: float) -> Tensor:
         self._lr.fill_(lr)
