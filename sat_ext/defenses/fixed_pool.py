@@ -91,7 +91,7 @@ class FixedPoolLoss(Criterion):
         self._seen, self._updates = 0, []
 
     def _fit(self) -> Tensor:
-        chosen = torch.randperm(len(self.data))[: self.pool_images]
+        chosen = torch.randperm(len(self.data), device="cpu")[: self.pool_images]
         images: Any
         if isinstance(self.data, Split):
             images = self.data.subset(chosen)

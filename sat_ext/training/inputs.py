@@ -49,7 +49,8 @@ def load_for_training(
     if not splits.labelled:
         raise ValueError(f"{data} has no labels to train on")
     channels, height, width = splits.shape
-    with torch.random.fork_rng([]), collecting_notices() as notices:
+    # On the CPU, whatever the default device, so that fresh weights depend on the seed alone.
+    with torch.random.fork_rng([]), torch.device("cpu"), collecting_notices() as notices:
         torch.default_generator.manual_seed(seed)
         network, description = load_model(
             model,
@@ -64,4 +65,5 @@ def load_for_training(
         )
     if not description.trained and (weights or known.trained or is_factory(known.spec)):
         notices.append("the model's head was for other classes, so a fresh one takes its place")
+    network.to(torch.get_default_device())
     return network, description, replace(splits, notices=(*splits.notices, *notices))
