@@ -18,7 +18,12 @@ left() { echo $((limit - SECONDS > 12 ? limit - SECONDS - 10 : 2)); }
 # stage NAME SECONDS COMMAND...: logs a command, and stops it when its time is up.
 stage() {
   printf '\n== %s (at %d s)\n' "$1" "$SECONDS"
-  timeout --kill-after=5 "$2" "${@:3}" 2>&1 | tee "$out/$1.log"
+  local code=0
+  timeout --signal="${signal:-TERM}" --kill-after=5 "$2" "${@:3}" 2>&1 | tee "$out/$1.log" || code=$?
+  if ((code == 124)); then
+    printf '\n%s was stopped after %d s: raise LIMIT_SECONDS\n' "$1" "$2" | tee -a "$out/$1.log"
+  fi
+  return "$code"
 }
 
 card="$("$python" -c '
@@ -36,7 +41,9 @@ fi
 
 SAT_EXT_CUDA=1 stage build "$(left)" "$python" setup.py --quiet build_ext --inplace
 stage check "$(left)" "$python" -m sat_ext info --check || status=1
-stage tests $(($(left) * 2 / 3)) "$python" -m pytest -m cuda --verbose --tb=short || status=1
+# Interrupted rather than ended, pytest still prints the failures that it has met.
+signal=INT stage tests $(($(left) * 2 / 3)) "$python" -m pytest -m cuda --verbose --tb=short ||
+  status=1
 stage kernels "$(left)" "$python" -m benchmarks.kernels --device cuda --out "$out" \
   --seconds $(($(left) / 3)) "${kernels[@]}" || status=1
 # It saves each row as it comes, so running out of time (124) is no failure.
