@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from sat_ext import HeapAdversary
+from sat_ext import HeapAdversary, universal_attack
 from sat_ext.accelerator import Replayer, TrainingGraph, in_passes, selection
 
 MIB = 2**20
@@ -174,3 +174,17 @@ def test_a_step_whose_first_graph_does_not_fit_says_so(gpu):
     with gpu.free_memory(500 * MIB):
         assert graph(x)[0].item() == 1 and "too few steps" in graph.reason
         assert graph(x)[0].item() == 1 and "too little memory" in graph.reason
+
+
+def test_deepfool_goes_on_after_a_backward_pass_ran_out(device):
+    class Cramped(nn.Linear):
+        def forward(self, x):
+            if x.requires_grad:
+                x.register_hook(cramped(torch.clone, self.most))
+            return super().forward(x.flatten(1))
+
+    model, x, found = Cramped(48, 4).to(device), torch.rand(16, 3, 4, 4), []
+    for model.most in (1000, 8):
+        torch.manual_seed(0)
+        found.append(universal_attack(model, x, 0.1, method="deepfool", fast=False).delta)
+    torch.testing.assert_close(*found)

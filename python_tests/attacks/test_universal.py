@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from sat_ext import evaluate, universal_attack
 from sat_ext.attacks import problem
 from sat_ext.attacks.notes import CUT_SHORT
-from sat_ext.attacks.restarts import Restarts, Schedule, Style, _periodic
+from sat_ext.attacks.restarts import Restarts, Schedule, Style, periodic
 from sat_ext.attacks.sga import Sga
 from sat_ext.attacks.spgd import Spgd
 from sat_ext.data import sources
@@ -97,7 +97,7 @@ def test_the_margin_loss_climbs_a_sigmoid(targeted, dense):
 def test_a_tile_gets_the_gradient_of_all_its_copies():
     grad, tile = torch.randn(2, 7, 10), torch.zeros(2, 4, 4, requires_grad=True)
     (summed,) = torch.autograd.grad((tile.repeat(1, 2, 3)[:, :7, :10] * grad).sum(), tile)
-    torch.testing.assert_close(_periodic(grad, 4), summed.repeat(1, 2, 3)[:, :7, :10] / 6)
+    torch.testing.assert_close(periodic(grad, 4), summed.repeat(1, 2, 3)[:, :7, :10] / 6)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -126,20 +126,22 @@ class _Boundaries:
 
     def nearest(self, x: Tensor, classes: Tensor) -> Tensor:
         """The l2 step to the nearest linearised boundary between `classes[:, 0]` and another."""
-        gaps, rivals = [], classes.shape[1] - 1
+        rivals = classes.shape[1] - 1
+        gaps = x.new_zeros(len(x) * rivals, 1)  # Not a list: a pass may be taken twice.
 
-        def objective(logits: Tensor, own: Tensor, rival: Tensor) -> tuple[Tensor, Tensor]:
+        def objective(logits: Tensor, noted: Tensor, own: Tensor, rival: Tensor) -> Any:
             logits = self._linear(logits)
             gap = logits.gather(1, rival) - logits.gather(1, own)
-            gaps.append(gap.detach())
+            noted.copy_(gap.detach())
             return gap, torch.ones_like(gap)
 
         # One copy of an image for each rival, so that a single pass gives all the normals.
         copies, own = (t.repeat_interleave(rivals, 0) for t in (x, classes[:, :1]))
-        normals, _ = self._network.gradient(copies, (own, classes[:, 1:].reshape(-1, 1)), objective)
+        per_copy = gaps, own, classes[:, 1:].reshape(-1, 1)
+        normals, _ = self._network.gradient(copies, per_copy, objective)
         normals = self.problem.ball.scaled(normals.to(x.dtype))  # Lengths are in pixel units.
         lengths = torch.linalg.vector_norm(normals, dim=tuple(range(1, x.ndim)))
-        distances = (torch.cat(gaps)[:, 0].abs() / lengths).nan_to_num(math.inf, math.inf)
+        distances = (gaps[:, 0].abs() / lengths).nan_to_num(math.inf, math.inf)
         distance, rival = distances.view(len(x), rivals).min(1)
         rows = torch.arange(len(x), device=x.device) * rivals + rival
         scale = (distance / lengths[rows]).view(-1, *[1] * (x.ndim - 1))

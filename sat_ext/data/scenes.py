@@ -25,10 +25,11 @@ def fashion_scenes(train: int = 1500, test: int = 200) -> Splits:
     """That many scenes, always the same ones. Each split shows only its own split's articles."""
     sample = fashion_sample()
     assert isinstance(sample.train, TensorSplit) and isinstance(sample.test, TensorSplit)
+    with torch.device("cpu"):  # Whatever the default device, as the generator is the CPU's.
+        splits = compose(sample.train, train, seed=0), compose(sample.test, test, seed=1)
     return Splits(
         "fashion-scenes",
-        compose(sample.train, train, seed=0),
-        compose(sample.test, test, seed=1),
+        *splits,
         tuple(_COLOURS),
         dense=True,
         augment=Augment(flip=True),

@@ -335,7 +335,7 @@ def _picture(perturbation: Perturbation) -> bytes:
     from PIL import Image
 
     channels, height, width = perturbation.delta.shape
-    grey = torch.full((channels, height, width), 128, dtype=torch.uint8)
+    grey = torch.full((channels, height, width), 128, dtype=torch.uint8, device="cpu")
     pixels = perturbation(grey)[: 3 if channels >= 3 else 1].permute(1, 2, 0).squeeze(2)
     zoom = max(256 // max(height, width), 1)
     image = Image.fromarray(pixels.numpy())
