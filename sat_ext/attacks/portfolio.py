@@ -9,20 +9,20 @@ from torch import Tensor
 
 from sat_ext.attacks.method import Hints, Method
 from sat_ext.attacks.problem import Problem
-from sat_ext.attacks.restarts import Restarts, Schedule, Style
+from sat_ext.attacks.restarts import Restarts, Schedule, Style, periodic
 from sat_ext.runtime import meter
 from sat_ext.threats import Ball
 
-_PROBE = Schedule(20, 10, 0.6, 0.3, adaptation=0.2, delay=2)
-_EXPLORE = Schedule(30, 10, 0.8, 0.3, adaptation=0.06, delay=4)
-_SELECT = Schedule(45, 20, 0.8, 0.3, momentum=0.3, adaptation=0.04)
-_REFINE = Schedule(120, 32, 0.8, 0.03, momentum=0.3, adaptation=0.02)
+_PROBE = Schedule(20, 10, 0.6, 0.3, adaptation=0.5)
+_EXPLORE = Schedule(36, 9, 1.0, 0.2, adaptation=0.15)
+_SELECT = Schedule(45, 20, 1.0, 0.15, momentum=0.3, adaptation=0.1)
+_REFINE = Schedule(120, 32, 1.0, 0.03, momentum=0.3, adaptation=0.05)
 _NEIGHBOUR = Schedule(30, 20, 0.25, 0.03)
 _FINALISTS = 3
 
 # The schedules above take about this many gradients. A large model gets a shorter form of them,
 # by its arithmetic and never by the clock or the device, so that all machines do the same work.
-_STANDARD, _STANDARD_FLOPS, _LEAST_EFFORT = 14_000, 3e13, 0.25
+_STANDARD, _STANDARD_FLOPS, _LEAST_EFFORT = 14_000, 3e13, 0.35
 _CEILING, _CEILING_FLOPS = (2, 10), 1.5e14
 # An image with a label for each pixel tells as much as several with one.
 _DENSE_IMAGES = 4
@@ -69,7 +69,7 @@ class _Run:
     def __init__(self, problem: Problem, budget: int | None, goal: float, adaptive: bool) -> None:
         self.problem, self.budget, self.goal, self.adaptive = problem, budget, goal, adaptive
         self._worth = _DENSE_IMAGES if problem.task.dense else 1
-        whole = _STANDARD / self._worth
+        whole = _STANDARD / self._worth**0.5
         standard = whole * min(max(_STANDARD_FLOPS / problem.flops / whole, _LEAST_EFFORT), 1)
         self.planned = budget or standard
         self.effort = self.planned / whole
@@ -83,18 +83,20 @@ class _Run:
         each = min(10 / len(styles), 2)
         restarts = self.climb(_fresh(self.problem, styles, radius), _EXPLORE, each)
         restarts = restarts.best(min(_FINALISTS, len(styles) - 1))
-        restarts = self.climb(restarts.restyled(target_class=-1, width=Style.width), _SELECT)
+        restarts = self.climb(restarts.released(), _SELECT)
         return self._until_stalled(self.climb(restarts.best(1), _REFINE))
 
     def climb(self, restarts: Restarts, schedule: Schedule, more: float = 1) -> Restarts:
         """The schedule at this run's effort, and `more` times that."""
-        images = schedule.steps * schedule.batch * self.effort * more / self._worth
-        batch = max(round(schedule.batch * (self.effort * more) ** 0.5 / self._worth), 2)
+        images = schedule.steps * schedule.batch * self.effort * more / self._worth**0.5
+        # Steps matter more than their batches: less effort shrinks those, and more grows both.
+        factor = min(self.effort * more, (self.effort * more) ** 0.5)
+        batch = max(round(schedule.batch * factor / self._worth), 2)
         scaled = replace(
             schedule,
             steps=max(round(images / batch), 2),
             batch=batch,
-            adaptation=schedule.adaptation * self.adaptive,
+            adaptation=schedule.adaptation * self.adaptive * self._worth,
         )
         return restarts.climb(self.problem, scaled, self.goal)
 
@@ -115,21 +117,30 @@ class _Run:
 
 def _styles(problem: Problem) -> list[Style]:
     """The first round, most promising first."""
-    size = problem.sample.shape[2:]
+    size, classes = problem.sample.shape[2:], problem.classes or 0
     plain, convex = Style(), Style(width=0.15, tail=1.0)
     styles = [plain, convex] if problem.target is None else [convex, plain]
     scene = problem.target is not None and problem.task.dense  # A scene does not repeat.
     if len(size) == 2 and min(size) >= 2 * _TILE and not scene:
-        tiled = [replace(styles[0], tile=tile) for tile in (_TILE, _TILE // 2, 2 * _TILE)]
-        styles = [tiled[0], styles[0], replace(styles[1], tile=_TILE), *tiled[1:]]
-    if problem.target is not None or not 0 < (problem.classes or 0) <= _MOST_TARGET_CLASSES:
+        # Among many classes, which one a tile ends at is luck, and a wide margin finds better ones.
+        wide = replace(styles[0], width=0.3 if 0 < classes <= _MOST_TARGET_CLASSES else 1.5)
+        tiled = [replace(wide, tile=_TILE * eighths // 8) for eighths in (8, 4, 8, 8, 4, 6)]
+        styles = [tiled[0], styles[0], *tiled[1:], replace(styles[1], tile=2 * _TILE)]
+    if problem.target is not None or not 0 < classes <= _MOST_TARGET_CLASSES:
         return styles
-    order = torch.randperm(problem.classes or 0, device="cpu").to(problem.sample.device)
+    order = torch.randperm(classes, device="cpu").to(problem.sample.device)
     aimed = replace(styles[0], width=0.5)
     each = [replace(aimed, target_class=c) for c in problem.ranks.broadcast(order).tolist()]
-    return [*styles[: len(styles) // 2], *each]
+    return [*styles[: min(len(styles) // 2, 3)], *each]
 
 
 def _fresh(problem: Problem, styles: list[Style], radius: Tensor) -> Restarts:
-    # A random start would break a tile's period, and lean towards another than the target class.
-    return Restarts.of(styles, problem.origin(problem.balls([1.0] * len(styles))), radius)
+    ball = problem.balls([1.0] * len(styles))
+    directions, noise = problem.origin(ball), problem.noise(ball)
+    # From zero, tiles of one style would all take the same path.
+    for row, style in enumerate(styles):
+        if style.tile and style.target_class < 0:
+            free = 1 if ball.scale is None else ball.scale[0] > 0
+            directions[row] = periodic(noise[row], style.tile) * free
+    ball.project_(directions)
+    return Restarts.of(styles, directions, radius)

@@ -37,7 +37,7 @@ class Style:
 
 @dataclass(frozen=True)
 class Schedule:
-    """One stretch of steps. Their sizes are shares of each restart's radius, and fall evenly."""
+    """One stretch of steps. Their sizes are shares of each restart's radius, and fall geometrically."""
 
     steps: int
     batch: int
@@ -45,9 +45,7 @@ class Schedule:
     last_step: float
     momentum: float = 0.6
     adaptation: float = 0.0
-    """How fast a radius follows the success rate; at 0 it is fixed."""
-    delay: int = 0
-    """The steps for which a fresh restart keeps its radius, since it cannot succeed yet."""
+    """How fast a radius follows the success rate by the end; at 0 it is fixed."""
 
 
 @dataclass(frozen=True)
@@ -75,19 +73,23 @@ class Restarts:
         tensors = (getattr(self, field.name)[order] for field in fields(self)[1:])
         return Restarts(tuple(self.styles[row] for row in order.tolist()), *tensors)
 
-    def restyled(self, **changes: Any) -> "Restarts":
-        return replace(self, styles=tuple(replace(style, **changes) for style in self.styles))
+    def released(self) -> "Restarts":
+        """Free to go to any class, now that each has been led towards one."""
+        styles = (Style(tile=s.tile) if s.target_class >= 0 else s for s in self.styles)
+        return replace(self, styles=tuple(styles))
 
     def climb(self, problem: Problem, schedule: Schedule, goal: float) -> "Restarts":
         """Take the schedule's steps, each on a fresh batch that all restarts see."""
         rows, like, steps = len(self.styles), self.radii, schedule.steps
         batch = math.ceil(schedule.batch / problem.ranks.world)
-        sizes = torch.linspace(schedule.first_step, schedule.last_step, steps, device="cpu")
-        speeds = (torch.arange(steps, device="cpu") >= schedule.delay) * schedule.adaptation
+        progress = torch.linspace(0, 1, steps, device="cpu")
+        sizes = schedule.first_step * (schedule.last_step / schedule.first_step) ** progress
+        # Large steps hold the success down, which says nothing about the radius that is needed.
+        speeds = schedule.adaptation * progress.square()
         table = to_tensor(torch.stack([sizes, speeds, sizes * 0 + schedule.momentum], 1), like)
         options = [[style.width, style.tail, style.target_class] for style in self.styles]
         options_ = to_tensor(options, like).repeat_interleave(batch, 0).T.contiguous()
-        state, traces = (self.directions, self.momenta, self.radii), []
+        state, traces = [self.directions, self.momenta, self.radii], []
         block = min(max(_BLOCK_ELEMENTS // (batch * self.directions[0].numel()), 1), _BLOCK_STEPS)
         blank, _, scale = problem.ball.split()
         tiles = tuple(style.tile for style in self.styles)
@@ -110,7 +112,7 @@ class Restarts:
         radii, successes, counts = torch.cat(traces)[steps // 2 :].unbind(1)
         rates = successes.sum(0) / counts.sum(0).clamp_min(1)
         needed = radii.log().mean(0) - _surplus(rates, goal, clamp=False) / 3
-        return Restarts(self.styles, *state, rates, needed)
+        return Restarts(self.styles, state[0], state[1], state[2], rates, needed)
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,7 @@ def _advance(
             grad *= ball.scale > 0
         for row, period in enumerate(settings.tiles):
             if period:
-                grad[row] = _periodic(grad[row], period)
+                grad[row] = periodic(grad[row], period)
         momenta = torch.addcmul(normalised(grad), momenta, decay)
         ball.gradient_step_(directions, momenta, size)
 
@@ -178,7 +180,7 @@ def _advance(
     return directions, momenta, radii, torch.stack(trace)
 
 
-def _periodic(grad: Tensor, period: int) -> Tensor:
+def periodic(grad: Tensor, period: int) -> Tensor:
     """[C, H, W]: each element as the mean over all the tiles, at its place in a tile."""
     channels, height, width = grad.shape
     padded = F.pad(grad, (0, -width % period, 0, -height % period))
