@@ -69,10 +69,10 @@ class _Run:
     def __init__(self, problem: Problem, budget: int | None, goal: float, adaptive: bool) -> None:
         self.problem, self.budget, self.goal, self.adaptive = problem, budget, goal, adaptive
         self._worth = _DENSE_IMAGES if problem.task.dense else 1
-        whole = _STANDARD / self._worth**0.5
-        standard = whole * min(max(_STANDARD_FLOPS / problem.flops / whole, _LEAST_EFFORT), 1)
+        least = _STANDARD * _LEAST_EFFORT / self._worth
+        standard = min(max(_STANDARD_FLOPS / problem.flops, least), _STANDARD)
         self.planned = budget or standard
-        self.effort = self.planned / whole
+        self.effort = self.planned / _STANDARD
         self.ample = (budget or standard) >= standard / 2
         least, most = (factor * standard for factor in _CEILING)
         self.ceiling = problem.gradients + min(max(_CEILING_FLOPS / problem.flops, least), most)
@@ -88,7 +88,7 @@ class _Run:
 
     def climb(self, restarts: Restarts, schedule: Schedule, more: float = 1) -> Restarts:
         """The schedule at this run's effort, and `more` times that."""
-        images = schedule.steps * schedule.batch * self.effort * more / self._worth**0.5
+        images = schedule.steps * schedule.batch * self.effort * more
         # Steps matter more than their batches: less effort shrinks those, and more grows both.
         factor = min(self.effort * more, (self.effort * more) ** 0.5)
         batch = max(round(schedule.batch * factor / self._worth), 2)

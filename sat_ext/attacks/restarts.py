@@ -37,7 +37,7 @@ class Style:
 
 @dataclass(frozen=True)
 class Schedule:
-    """One stretch of steps. Their sizes are shares of each restart's radius, and fall geometrically."""
+    """One stretch of steps. Their sizes are shares of the radius, and fall geometrically."""
 
     steps: int
     batch: int
