@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from sat_ext import L2, HeapAdversary, Linf, evaluate, universal_attack
-from sat_ext.attacks import Pgd
+from sat_ext.accelerator import Accelerator
 
 from ..toys import batch, convnet
 
@@ -33,11 +33,11 @@ def test_evaluate_waits_once_a_batch(gpu, attack, dense):
 @pytest.mark.parametrize("method", ["portfolio", "spgd", "sga"])
 @pytest.mark.parametrize("threat", [Linf(0.1), L2(1.0, torch.eye(8))])
 def test_an_attack_waits_at_most_once_a_block(gpu, monkeypatch, method, threat):
-    model, data, blocks, run = convnet().cuda(), batch(50), [], Pgd.__call__
+    model, data, blocks, run = convnet().cuda(), batch(50), [], Accelerator.run
 
-    def counted(*arguments):
+    def counted(*arguments, **options):
         with gpu.counting() as inside:
-            result = run(*arguments)
+            result = run(*arguments, **options)
         blocks.append(inside.waits)
         return result
 
@@ -48,7 +48,7 @@ def test_an_attack_waits_at_most_once_a_block(gpu, monkeypatch, method, threat):
         # Preparing the model and capturing its graphs wait too, but not at every block.
         return counts.waits - sum(blocks), len(blocks)
 
-    monkeypatch.setattr(Pgd, "__call__", counted)
+    monkeypatch.setattr(Accelerator, "run", counted)
     (few_waits, few_blocks), (many_waits, many_blocks) = waits(100), waits(1600)
     assert 0 < many_waits - few_waits <= many_blocks - few_blocks
     assert blocks.count(0) >= len(blocks) / 2
