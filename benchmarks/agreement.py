@@ -22,7 +22,7 @@ from .hardware import hardware
 
 IMAGES = {"train": 10_000, "test": 1000}
 TRAIN = "train --model small-cnn:16 --defense shared --epochs 3 --no-measure"
-EVALUATE = "evaluate --budget 2000 --no-analyses"
+EVALUATE = "evaluate --no-analyses"
 
 
 def save_part(source: str, path: Path) -> None:
