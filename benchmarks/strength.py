@@ -5,8 +5,8 @@
     python benchmarks/strength.py curve --data cifar10 --models RUN... --out FILE.json
     python benchmarks/strength.py confidence --data cifar10 --models RUN --out FILE.json
 
-`radii` finds each model's eps_uni with the default attack and with S-PGD. The dearer rivals then
-attack once, at the default's radius: one that stays under the rate there has a larger eps_uni.
+`radii` finds each model's eps_uni with the default attack, ten times its budget, and S-PGD. The
+dearer rivals attack once, at the default's radius: one under the rate there has a larger eps_uni.
 `fooling` compares held-out fooling rates at one radius and equal cost, without labels.
 `curve` is the error at fixed radii under a large budget, which one radius for one rate can hide.
 `confidence` scales the logits, which changes no prediction, and searches with S-PGD.
@@ -35,7 +35,11 @@ from sat_ext.tasks.logits import logits_of
 
 def search(model, fit, test, **options):
     found = sat_ext.universal_robustness(model, fit, test, **options)
-    return {"eps": found.eps, "gradients": found.perturbation.evaluations}
+    return {
+        "eps": found.eps,
+        "gradients": found.perturbation.evaluations,
+        "reliable": found.reliable,
+    }
 
 
 def attack(model, fit, test, eps, **options):
@@ -63,17 +67,12 @@ def art(model, fit, test, eps, images):
 def radii(measure, model, fit, test, options):
     ours = measure("default", partial(search, model, fit, test))
     measure("S-PGD", partial(search, model, fit, test, method="spgd"))
-    equal = ours["gradients"] // 10
-    measure("S-PGD, equal cost", partial(search, model, fit, test, method="spgd", budget=equal))
+    measure("10x default", partial(search, model, fit, test, budget=10 * ours["gradients"]))
     once = partial(attack, model, fit, test, ours["eps"])
     one = measure("default, one attack", once)["gradients"]
     measure("SGA, twice its cost", partial(once, method="sga", budget=2 * one))
     measure("DeepFool, its cost", partial(once, method="deepfool", budget=one))
     measure("ART", partial(art, model, fit, test, ours["eps"], options.art_images))
-    measure(
-        "10x default, 5% below",
-        partial(attack, model, fit, test, 0.95 * ours["eps"], budget=10 * one),
-    )
 
 
 def fooling(measure, model, fit, test, options):
@@ -143,6 +142,7 @@ def main():
         "--levels", type=float, nargs="+", default=[8, 14, 20, 26], help="for `curve`"
     )
     parser.add_argument("--budget", type=int, default=50_000, help="for `curve`")
+    parser.add_argument("--held-out", type=float, help="the share of a folder to score on")
     parser.add_argument("--test-images", type=int, default=1000)
     parser.add_argument("--art-images", type=int, default=1000)
     parser.add_argument("--rivals", nargs="*", help="run only rows that begin with these words")
@@ -168,7 +168,7 @@ def main():
         return seeds.get(str(seed))
 
     for spec in options.models:
-        model, data, _ = load_for_attack(options.data, spec, held_out=0.5)
+        model, data, _ = load_for_attack(options.data, spec, held_out=options.held_out)
         fit, test = data.train, data.test.spread(options.test_images)
         model.to(device)
         if options.kind == "fooling":
