@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
 import torch
@@ -16,16 +16,21 @@ def on_device(name: str | None) -> Iterator[torch.device]:
     """Yield the device that `--device` names, inside the process group if there is to be one."""
     device = _choose(name)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
         warn_if_cuda_kernels_are_missing()  # Now, rather than in the middle of a progress bar.
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), _in_group(device):
         yield device
+
+
+@contextmanager
+def _in_group(device: torch.device) -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield
         return
     # DDP imports this, and its default arguments would then hold the group for ever. The group's
     # threads would outlive the interpreter, and now and then abort a finished process.
     import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield device
+    yield
     # Not after an error, when the other ranks may never come: torchrun ends them.
     dist.barrier()
     dist.destroy_process_group()

@@ -28,7 +28,9 @@ def not_learnt(model: nn.Module, data: Data) -> Data:
     if not isinstance(data, Split) or not isinstance(record, Provenance) or record.learnt is None:
         return data
     # This spares the usual case, as after each epoch, the search among all the training images.
-    if torch.isin(hashes(data.content_digests()), hashes(torch.as_tensor(record.held_out))).all():
+    if torch.isin(
+        hashes(data.content_digests()), hashes(torch.as_tensor(record.held_out, device="cpu"))
+    ).all():
         return data
     if not (seen := among(data, torch.from_numpy(record.learnt))).any():
         return data
