@@ -124,7 +124,7 @@ def table(runs):
         spread_ = f" ({min(values):.1f}-{max(values):.1f})" * (len(values) > 1)
         return f"{statistics.mean(values):.1f}{unit}{spread_}"
 
-    names = list(dict.fromkeys(name for attacks in runs.values() for name in attacks))
+    names = dict.fromkeys(name for attacks in runs.values() for name in attacks if attacks[name])
     rows = [["", *runs], ["---"] * (len(runs) + 1)]
     rows += [[n, *(cell(list(runs[m].get(n, {}).values())) for m in runs)] for n in names]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
