@@ -1,6 +1,5 @@
 """Watching a model's Python run, to learn which functions ran and whether they reached outside."""
 
-import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +7,6 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 from weakref import WeakSet
 
-import numpy as np
 import torch
 
 TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "sat_ext"}
@@ -83,9 +81,3 @@ def _origin(builtin: Any) -> tuple[str, str]:
 def _outside(package: str, name: str) -> str | None:
     package = package.lstrip("_")
     return None if package in _ONLY_COMPUTE and name not in _EXCEPT else f"{package}.{name}"
-
-
-def host_randomness() -> tuple[Any, ...]:
-    """Changes with every random number that a trace or a CUDA graph would draw only once."""
-    _, keys, position, *_ = np.random.get_state()
-    return random.getstate(), bytes(keys), position, torch.get_rng_state().numpy().tobytes()  # type: ignore[arg-type]

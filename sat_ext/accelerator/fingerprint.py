@@ -26,6 +26,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from sat_ext.accelerator import effects
 from sat_ext.accelerator.effects import MODEL_LIBRARIES, TRUSTED, package_of
+from sat_ext.runtime.randomness import random_state
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -85,11 +86,12 @@ class Fingerprint:
 
         A first run may fail by filling a cache or by reaching new code, so give it a second.
         """
-        draws = effects.host_randomness()
+        # A trace or a CUDA graph would draw the host's random numbers only once.
+        draws = random_state(torch.device("cpu"))
         with effects.observing() as calls:
             yield
         outside = [(code, name) for code, name in calls.items() if code in self._read_code]
-        if effects.host_randomness() != draws:
+        if random_state(torch.device("cpu")) != draws:
             self._refuse("the model draws random numbers")
         elif outside:
             self._refuse(f"{outside[0][0].co_qualname} calls {outside[0][1]}")

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import default_collate
 
-from sat_ext.data.transfer import upload
+from sat_ext.runtime.transfer import upload
 
 Batch = tuple[Tensor, Any]
 """Images, and their labels: None, a tensor, or a tuple or dict of tensors."""

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from sat_ext.data.splits import Augment, Split, TensorSplit, decode_all
-from sat_ext.data.transfer import fits_on, upload
 from sat_ext.data.workers import read_ahead
+from sat_ext.runtime.transfer import fits_on, upload
 
 
 class Loader:

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from sat_ext.data.batches import Batch, as_batch, joined, nbytes, rows
 from sat_ext.data.splits import Split, TensorSplit, as_pixels
 from sat_ext.data.streams import open_stream
-from sat_ext.data.transfer import fits_on, upload
+from sat_ext.runtime.transfer import fits_on, upload
 
 Data = Tensor | Batch | Mapping[str, Any] | Dataset[Any] | Iterable[Any]
 """`(x, y)`, `x` alone or a dict of the two, or a `Dataset` or `DataLoader` of any of these."""

@@ -1,10 +1,26 @@
-"""Moving a few numbers between the host and a GPU with as little waiting as can be."""
+"""Moving data between the host and a GPU: whether it fits, and how to wait the least."""
 
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def fits_on(device: torch.device, nbytes: int) -> bool:
+    """Whether data may stay on `device`. Three quarters of a GPU's free memory are the model's."""
+    if device.type != "cuda":
+        return device.type == "cpu"
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return nbytes <= (torch.cuda.mem_get_info(device)[0] + cached) // 4
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`. Only a copy from pinned memory leaves the host free to go on."""
+    if tensor.is_cpu and device.type == "cuda":
+        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return pinned.to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def to_lists(*tensors: Tensor | None) -> list[list[float]]:
@@ -19,7 +35,4 @@ def to_lists(*tensors: Tensor | None) -> list[list[float]]:
 
 def to_tensor(values: Any, like: Tensor) -> Tensor:
     """`like.new_tensor(values)`, which would wait for a GPU to finish its work."""
-    tensor = torch.as_tensor(values, dtype=like.dtype, device="cpu")
-    return (tensor.pin_memory() if like.is_cuda else tensor).to(
-        like.device, non_blocking=like.is_cuda
-    )
+    return upload(torch.as_tensor(values, dtype=like.dtype, device="cpu"), like.device)
